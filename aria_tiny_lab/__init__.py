@@ -1,0 +1,1 @@
+"""Tell a bug from rounding in LLM inference."""

@@ -1,0 +1,1 @@
+"""Is it a bug or rounding? Replay, causes and reports; comparing logprobs."""

@@ -1,0 +1,86 @@
+"""The interface that every engine has, so that experiments and plots do not know which one ran."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.parallel.collectives import Collective
+from aria_tiny_lab.parallel.ranks import Host, Ranks
+from aria_tiny_lab.provenance import device_for
+
+
+class Running:
+    """A model loaded at one TP size. Each rank's worker has a method for each of these."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        """Exactly `new_tokens` greedy tokens after each prompt."""
+        return self.ranks.call("generate", prompts, new_tokens)[0]
+
+    def score(self, ids: list[int]) -> Tensor:
+        """Teacher-forced logprobs, [tokens - 1, vocabulary]: row t is the prediction of token t + 1."""
+        return torch.from_numpy(self.ranks.call("logits", ids)[0]).log_softmax(-1)
+
+    def set_fixed(self, fixed: bool) -> bool:
+        """Switch Aria's one-line fix. Returns whether this engine has that bug to fix in this model."""
+        return self.ranks.call("set_fixed", fixed)[0]
+
+    def collectives(self) -> list[Collective]:
+        return self.ranks.collectives()
+
+
+class Engine(ABC):
+    """Starts models. As a context manager it keeps its host process, so that only the first start imports anything."""
+
+    name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._hosts: dict[str, Host] = {}
+        self._stack = ExitStack()
+        self.notes: list[str] = []
+        self.kernels: dict[str, str] = {}  # each is "real" or "emulated"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hosts.clear()
+        self._stack.close()
+
+    def device(self, tp: int) -> str:
+        return device_for(tp)
+
+    def host(self, device: str) -> Host:
+        if device not in self._hosts or self._hosts[device].process.poll() is not None:
+            self._hosts[device] = self._stack.enter_context(self._new_host(device))
+        return self._hosts[device]
+
+    @contextmanager
+    def start(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int = 128) -> Iterator[Running]:
+        """`tokens` is the longest sequence that the model will see."""
+        self.require_fit(checkpoint, tp, dtype, tokens)
+        size, *worker = self._plan(checkpoint, tp, dtype, tokens)
+        with self.host(self.device(tp)).ranks(size, *worker) as ranks:
+            yield Running(ranks)
+
+    @abstractmethod
+    def sizes(self, checkpoint: Checkpoint) -> list[int]:
+        """The TP sizes that divide the model. Needs only its config; raises if this engine cannot run it."""
+
+    @abstractmethod
+    def require_fit(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> None:
+        """Raise, without starting anything, unless the model can run at this TP on this machine."""
+
+    @abstractmethod
+    def _new_host(self, device: str) -> Host: ...
+
+    @abstractmethod
+    def _plan(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[Any, ...]:
+        """The number of processes to fork, their worker class, and its arguments."""

@@ -1,0 +1,1 @@
+"""One file a question. Experiments compute and return DataFrames; they never draw."""

@@ -1,0 +1,1 @@
+"""Faults and harmless changes to inject into a model."""

@@ -1,0 +1,1 @@
+"""Number formats, casts, the rms_norm variants and their fingerprints."""

@@ -1,0 +1,124 @@
+"""A model's name resolved to a folder, checked before anything is started, and loaded with no weight left random."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.models import hub
+from aria_tiny_lab.models.tiny_aria import tiny_aria
+from aria_tiny_lab.models.tiny_mixtral import tiny_mixtral
+
+_BUILT = {"tiny-aria": tiny_aria, "tiny-mixtral": tiny_mixtral}
+# Some transformers releases do not rename Aria's weights by themselves, and leave them random with only a warning.
+_ARIA_KEYS = {
+    r"^language_model\.model": "model.language_model",
+    r"^language_model\.lm_head": "lm_head",
+    r"^vision_tower": "model.vision_tower",
+    r"^multi_modal_projector": "model.multi_modal_projector",
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+
+    @property
+    def label(self) -> str:
+        """The name for a figure: it says when the model is a stand-in, and never shows a local path."""
+        if self.name in _BUILT:
+            return f"{self.name} (stand-in)"
+        return self.folder.name if Path(self.name).expanduser().is_dir() else self.name
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        if not (self.folder / "config.json").is_file():
+            raise LabError(f"{self.folder} is not a checkpoint: it has no config.json.")
+        try:
+            return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise LabError(f"Cannot read {self.folder / 'config.json'}: {one_line(error)}") from error
+
+    @property
+    def text_config(self) -> Any:
+        return self.config.get_text_config()
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor's shape, from the files' headers. This is where a damaged file is caught."""
+        files = hub.weight_files(self.folder)
+        if not files:
+            raise LabError(f"{self.name} has no .safetensors weights. Pickled weights are never loaded: convert them.")
+        shapes = {}
+        for file in files:
+            try:
+                with safe_open(file, "pt") as opened:
+                    shapes |= {key: tuple(opened.get_slice(key).get_shape()) for key in list(opened.keys())}
+            except (OSError, SafetensorError) as error:
+                mend = "Delete its folder to have it rebuilt" if self.name in _BUILT else "Fetch it again"
+                raise LabError(f"{file} is damaged or missing ({one_line(error, 120)}). {mend}.") from error
+        return shapes
+
+    @property
+    def parameters(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """None when the checkpoint has none."""
+        from transformers import AutoTokenizer
+
+        if not any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            return None
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            raise LabError(f"The tokenizer of {self.name} is damaged: {one_line(error)}") from error
+
+    def default_dtype(self, device: str) -> torch.dtype:
+        """float32 on a CPU, where it is sharpest and fastest; on a GPU, the checkpoint's own."""
+        return torch.float32 if device == "cpu" else self.config.dtype or self.text_config.dtype or torch.float32
+
+    def load(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+        """The model in transformers."""
+        import transformers
+
+        loader = transformers.AutoModelForCausalLM
+        if self.config.model_type == "aria":
+            loader = transformers.AriaForConditionalGeneration
+            if any(name.startswith("language_model.model.") for name in self.shapes):
+                options["key_mapping"] = _ARIA_KEYS
+        self.shapes  # noqa: B018  (checks the files)
+        options |= dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # what its load report warns of is an error below
+        try:
+            model, info = loader.from_pretrained(self.folder, dtype=dtype, output_loading_info=True, **options)
+        except Exception as error:
+            raise LabError(f"transformers cannot load {self.name}: {one_line(error)}") from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        if bad := sorted(info["missing_keys"]) + sorted(key for key, *_ in info["mismatched_keys"]):
+            raise LabError(f"{self.name} is damaged: {len(bad)} weights are missing or misshapen, such as {bad[0]}.")
+        return model.eval()
+
+
+def resolve(name: str | Path, *, weights: bool = True) -> Checkpoint:
+    """Build, fetch or find a model. With `weights=False`, a hub model's config alone is fetched."""
+    name = str(name)
+    if name in _BUILT:
+        return Checkpoint(name, _BUILT[name]())  # type: ignore[operator]
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Checkpoint(name, path.absolute())
+    if not name or path.exists() or name.startswith((".", "/", "~")):
+        raise LabError(f"The model {name!r} is not a folder. Use tiny-aria, tiny-mixtral, a folder or a hub id.")
+    return Checkpoint(name, hub.fetch(name, hub.EVERYTHING if weights else hub.CONFIG))

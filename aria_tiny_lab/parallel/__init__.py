@@ -1,0 +1,1 @@
+"""Ranks, collectives and their log; sharded layers; Aria sharded."""

@@ -1,0 +1,124 @@
+"""The host process: it imports the heavy libraries once, then forks ranks from itself on request.
+
+It leads its own session, so a terminal's Ctrl-C reaches only the program that started it, and everything the ranks
+start can be found again. When that program closes the connection or dies, the host ends the session and removes the
+scratch folder. It never computes and never touches a GPU: that is what keeps forking it safe.
+"""
+
+import gc
+import importlib
+import os
+import pickle
+import shutil
+import sys
+import time
+import traceback
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from typing import Any, NoReturn
+
+import psutil
+
+from aria_tiny_lab.errors import LabError, one_line
+
+
+def end_session(session: int) -> None:
+    """Kill every other process of a session. Python's resource trackers go last: they unlink shared memory first."""
+    patience = time.monotonic() + 3
+    while time.monotonic() < patience + 3:
+        alive = False
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                if pid == os.getpid() or os.getsid(pid) != session:
+                    continue
+                process = psutil.Process(pid)
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    alive = True
+                    if "resource_tracker" not in " ".join(process.cmdline()) or time.monotonic() > patience:
+                        process.kill()
+        if not alive:
+            return
+        time.sleep(0.01)
+
+
+def _serve(host: Connection, rank: int) -> NoReturn:
+    """A rank's life. The first request builds its worker; each later one calls a method of that worker."""
+    worker: Any = None
+    with suppress(BaseException):
+        while True:
+            request = host.recv_bytes()
+            try:
+                target, args = pickle.loads(request)
+                if worker is None:
+                    worker, value = target(rank, *args), None
+                else:
+                    value = getattr(worker, target)(*args)
+                reply = "done", pickle.dumps(value)
+            except BaseException as error:  # stay alive, so that the other ranks do not fail too and hide the cause
+                traceback.print_exc()
+                reply = "raised", (str(error) if isinstance(error, LabError) else one_line(error)).encode()
+            host.send(reply)
+    os._exit(0)
+
+
+def _relay(parent: Connection) -> None:
+    ranks: dict[Any, tuple[int, int]] = {}  # connection: rank, process id
+    while True:
+        source = wait([parent, *ranks])[0]
+        if source is not parent:
+            rank, pid = ranks[source]
+            try:
+                reply = source.recv()  # type: ignore[union-attr]
+            except (EOFError, OSError):
+                del ranks[source]
+                reply = "died", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            parent.send((rank, *reply))
+            continue
+        command, payload = parent.recv()
+        if command == "fork":
+            for rank in range(payload):
+                ours, theirs = Pipe()
+                if (pid := os.fork()) == 0:
+                    for connection in (parent, ours, *ranks):
+                        connection.close()
+                    _serve(theirs, rank)
+                theirs.close()
+                ranks[ours] = rank, pid
+        elif command == "send":
+            for connection in ranks:
+                with suppress(OSError):  # its death is reported on the next turn
+                    connection.send_bytes(payload)
+        else:
+            end_session(os.getpid())
+            while ranks:
+                os.waitpid(ranks.popitem()[1][1], 0)
+            parent.send((None, "stopped", None))
+
+
+def main(descriptor: str, scratch: str, *preload: str) -> None:
+    parent = Connection(int(descriptor))
+    os.set_inheritable(parent.fileno(), False)
+    try:
+        gc.disable()  # importing makes millions of objects and no garbage
+        for module in preload:
+            importlib.import_module(module)
+        gc.freeze()  # so that a rank's collector does not copy the pages that it shares with the host
+        gc.enable()
+        _relay(parent)
+    except (EOFError, ConnectionError):
+        pass
+    except Exception as error:
+        traceback.print_exc()
+        parent.send((None, "raised", one_line(error).encode()))
+    finally:
+        end_session(os.getpid())
+        with suppress(ChildProcessError):
+            while True:
+                os.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

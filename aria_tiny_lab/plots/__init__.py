@@ -1,0 +1,1 @@
+"""Figures and their display in notebooks. Plots draw; they never compute results."""

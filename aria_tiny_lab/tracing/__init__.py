@@ -1,0 +1,1 @@
+"""Recording a run, and the trace file."""
