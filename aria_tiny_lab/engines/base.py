@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.parallel.collectives import Collective
 from aria_tiny_lab.parallel.ranks import Host, Ranks
 from aria_tiny_lab.provenance import device_for
+from aria_tiny_lab.tracing.trace import Trace, merge_ranks
 
 
 class Running:
@@ -28,6 +29,10 @@ class Running:
         """Teacher-forced logprobs, [tokens - 1, vocabulary]: row t is the prediction of token t + 1."""
         return torch.from_numpy(self.ranks.call("logits", ids)[0]).log_softmax(-1)
 
+    def trace(self, ids: list[int], decode_steps: int = 0) -> Trace:
+        """Rank 0's record of a prefill and some greedy steps, with where the other ranks differ from it."""
+        return merge_ranks([trace for traces in self.ranks.call("trace", ids, decode_steps) for trace in traces])
+
     def set_fixed(self, fixed: bool) -> bool:
         """Switch Aria's one-line fix. Returns whether this engine has that bug to fix in this model."""
         return self.ranks.call("set_fixed", fixed)[0]
@@ -36,10 +41,14 @@ class Running:
         return self.ranks.collectives()
 
 
-class Engine(ABC):
+R = TypeVar("R", bound=Running)
+
+
+class Engine(ABC, Generic[R]):
     """Starts models. As a context manager it keeps its host process, so that only the first start imports anything."""
 
     name: ClassVar[str]
+    running: type[R]
 
     def __init__(self) -> None:
         self._hosts: dict[str, Host] = {}
@@ -63,12 +72,12 @@ class Engine(ABC):
         return self._hosts[device]
 
     @contextmanager
-    def start(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int = 128) -> Iterator[Running]:
+    def start(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int = 128) -> Iterator[R]:
         """`tokens` is the longest sequence that the model will see."""
         self.require_fit(checkpoint, tp, dtype, tokens)
         size, *worker = self._plan(checkpoint, tp, dtype, tokens)
         with self.host(self.device(tp)).ranks(size, *worker) as ranks:
-            yield Running(ranks)
+            yield self.running(ranks)
 
     @abstractmethod
     def sizes(self, checkpoint: Checkpoint) -> list[int]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from aria_tiny_lab.engines.base import Engine
+from aria_tiny_lab.engines.base import Engine, Running
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.aria_layout import check_weights
 from aria_tiny_lab.models.checkpoint import Checkpoint
@@ -16,12 +16,16 @@ from aria_tiny_lab.parallel.aria import Aria, KVCache, Shape
 from aria_tiny_lab.parallel.collectives import Group, Place
 from aria_tiny_lab.parallel.ranks import Host
 from aria_tiny_lab.parallel.weights import Weights
+from aria_tiny_lab.tracing.recorder import Recorder
+from aria_tiny_lab.tracing.trace import Trace, identity
 
 
 class LabWorker:
-    def __init__(self, rank: int, place: Place, device: str, folder: Path, dtype: torch.dtype, shape: Shape) -> None:
+    def __init__(
+        self, rank: int, place: Place, device: str, folder: Path, dtype: torch.dtype, shape: Shape, config: dict[str, Any]
+    ) -> None:
         torch.set_grad_enabled(False)
-        self.group = Group(rank, place, device)
+        self.group, self.config = Group(rank, place, device), config
         self.model = Aria(Weights(folder, dtype, self.group.device), self.group, shape)
 
     def set_fixed(self, fixed: bool) -> bool:
@@ -44,9 +48,21 @@ class LabWorker:
         logits = self.model.lm_head(self.model(batch, batch >= 0, {}))
         return logits[0].float().cpu().numpy() if self.group.rank == 0 else None
 
+    def trace(self, ids: list[int], decode_steps: int) -> list[Trace]:
+        whole = new = torch.tensor([ids], device=self.group.device)
+        cache: KVCache = {}
+        with Recorder(self.model, by_role=True) as recorder:
+            for step in range(decode_steps + 1):
+                whole = torch.cat([whole, new], 1) if step else whole
+                logits = self.model.lm_head(self.model(new, whole >= 0, cache))
+                recorder.end_step(logits)
+                new = logits[:, -1:].argmax(-1)
+        return [recorder.trace(whole, self.config, logits.dtype, engine="lab")]
 
-class LabEngine(Engine):
+
+class LabEngine(Engine[Running]):
     name = "lab"
+    running = Running
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         config, kind = checkpoint.text_config, checkpoint.config.model_type
@@ -72,4 +88,4 @@ class LabEngine(Engine):
         c = checkpoint.text_config
         theta = c.rope_parameters["rope_theta"]
         shape = Shape(c.num_hidden_layers, c.num_key_value_heads, c.head_dim, c.moe_topk, c.rms_norm_eps, theta)
-        return tp, LabWorker, self.device(tp), checkpoint.folder, dtype, shape
+        return tp, LabWorker, self.device(tp), checkpoint.folder, dtype, shape, identity(checkpoint.config)

@@ -99,6 +99,10 @@ def _relay(parent: Connection) -> None:
 def main(descriptor: str, scratch: str, *preload: str) -> None:
     parent = Connection(int(descriptor))
     os.set_inheritable(parent.fileno(), False)
+    # With more ranks than cores, gloo's network thread preempts the thread whose lock it needs and then spins.
+    # Linux's batch policy stops that preemption, and makes an all-reduce several times faster.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         gc.disable()  # importing makes millions of objects and no garbage
         for module in preload:

@@ -4,6 +4,7 @@
         answers = ranks.call("method", 1, 2)                         # one answer a rank
 """
 
+import importlib
 import os
 import pickle
 import shutil
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any, Self
@@ -35,6 +37,17 @@ def loopback_environment() -> dict[str, str]:
         if any(address.address == "127.0.0.1" for address in addresses):
             return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}", "VLLM_HOST_IP": "127.0.0.1"}
     raise LabError("No network interface has the address 127.0.0.1, and ranks talk only over loopback. Bring it up.")
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A worker class by name, for one whose module only the ranks may import."""
+
+    module: str
+    name: str
+
+    def __call__(self, *args: Any) -> Any:
+        return getattr(importlib.import_module(self.module), self.name)(*args)
 
 
 class Host:

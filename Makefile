@@ -1,0 +1,32 @@
+# Every target sets up what it needs.
+#   LIGHT=1                  leave out vLLM and Triton; remembered until LIGHT=0
+#   PYTHON=/path/to/python   use that environment instead of .venv, keeping its torch, vLLM and AITER
+RUN := $(or $(PYTHON),.venv/bin/python)
+PORT ?= 8000
+
+.PHONY: book test lab serve lint check-site setup
+
+book: setup
+	"$(RUN)" scripts/build_book.py
+
+test: setup
+	"$(RUN)" -m pytest $(ARGS)
+
+lab: setup
+	"$(RUN)" -m jupyterlab --ip=127.0.0.1 --LabApp.news_url=None \
+		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks
+
+serve: book
+	"$(RUN)" -m http.server --bind 127.0.0.1 --directory _build/html $(PORT)
+
+lint: setup
+	"$(RUN)" -m ruff check .
+	"$(RUN)" -m ruff format --check .
+	"$(RUN)" -m mypy
+	"$(RUN)" -c "from importlinter.cli import lint_imports_command as run; run()"
+
+check-site: book
+	"$(RUN)" -m pytest -m browser tests/site
+
+setup:
+	@"$(or $(PYTHON),python3)" scripts/set_up.py $(if $(PYTHON),--into) --light="$(LIGHT)"
