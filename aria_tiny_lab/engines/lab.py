@@ -22,7 +22,14 @@ from aria_tiny_lab.tracing.trace import Trace, identity
 
 class LabWorker:
     def __init__(
-        self, rank: int, place: Place, device: str, folder: Path, dtype: torch.dtype, shape: Shape, config: dict[str, Any]
+        self,
+        rank: int,
+        place: Place,
+        device: str,
+        folder: Path,
+        dtype: torch.dtype,
+        shape: Shape,
+        config: dict[str, Any],
     ) -> None:
         torch.set_grad_enabled(False)
         self.group, self.config = Group(rank, place, device), config

@@ -60,7 +60,10 @@ def _from_prompt(entries: list[Any], ids: list[int] | None) -> Reply:
 def _from_choice(logprobs: dict[str, Any]) -> Reply:
     if "tokens" not in logprobs:  # chat
         content = logprobs["content"] or []
-        rows = [[(_token(e["token"], e.get("bytes")), e["logprob"]) for e in (at, *(at.get("top_logprobs") or ()))] for at in content]
+        rows = [
+            [(_token(e["token"], e.get("bytes")), e["logprob"]) for e in (at, *(at.get("top_logprobs") or ()))]
+            for at in content
+        ]
         return Reply([row[0][0] for row in rows], [_known(row) for row in rows])
     tokens = [_token(text) for text in logprobs["tokens"]]
     tops = logprobs.get("top_logprobs") or [None] * len(tokens)
@@ -74,7 +77,9 @@ def _from_choice(logprobs: dict[str, Any]) -> Reply:
 def parse(body: Any, source: str) -> list[Reply]:
     """The sequences in one response. A choice with both gives its prompt first, then its completion."""
     if isinstance(body, dict) and (body.get("error") or body.get("object") == "error"):
-        raise LabError(f"{source} is a server's error, not a reply: {one_line(json.dumps(body.get('error') or body), 200)}")
+        raise LabError(
+            f"{source} is a server's error, not a reply: {one_line(json.dumps(body.get('error') or body), 200)}"
+        )
     if not isinstance(body, dict) or not isinstance(body.get("choices"), list):
         raise LabError(f"{source} is not a completions or chat reply: it has no list of choices.")
     replies = []

@@ -7,7 +7,7 @@ import json
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +39,7 @@ def why_not(device: str | None = None) -> str | None:
     """Why vLLM cannot run here, with how to get it; None when it can."""
     installed = version_of("vllm")
     if installed is None:
-        return f"vLLM is not installed. On Linux, build without LIGHT=1, or run: pip install vllm=={TESTED}"
+        return f"vLLM is not installed. On Linux, run `make book LIGHT=0`, or: pip install vllm=={TESTED}"
     if (device or device_for()) == "cpu" and Version(installed).base_version != TESTED:
         return f"The CPU plugin works with vLLM {TESTED} alone, and {installed} is installed. Use that, or a GPU for each rank."
     return None
@@ -52,6 +52,10 @@ class VllmRunning(Running):
 
     def set_norms(self, plain: str, fused: str) -> None:
         self.ranks.call("probe", "set_norms", plain, fused)
+
+    def apply(self, function: Callable[[Any], Any]) -> Any:
+        """Call a module-level function on every rank's model. Returns rank 0's answer."""
+        return self.ranks.call("probe", "apply", function)[0]
 
     def norm_calls(self) -> dict[str, int]:
         """How often vLLM has dispatched to each of the lab's kernels since `set_norms`."""
@@ -84,7 +88,9 @@ class VllmEngine(Engine[VllmRunning]):
         if taken := [key for key in _OURS if key in self.arguments]:
             raise LabError(f"The engine argument {taken[0]} is set by the lab. Use the command's own option.")
         # Ranks on other machines need real addresses, so the loopback rule is lifted only for those back ends.
-        self.local = self.arguments.get("distributed_executor_backend") != "ray" and self.arguments.get("nnodes", 1) == 1
+        self.local = (
+            self.arguments.get("distributed_executor_backend") != "ray" and self.arguments.get("nnodes", 1) == 1
+        )
         if Version(installed := version_of("vllm") or "").base_version != TESTED:
             self.notes.append(f"vLLM {installed} is untested: the lab was tested with {TESTED}.")
 
@@ -136,7 +142,9 @@ class VllmEngine(Engine[VllmRunning]):
         if checkpoint.config is not checkpoint.text_config:
             arguments["language_model_only"] = True
         if self.device(tp) == "cpu":
-            arguments["cpu_distributed_timeout_seconds"] = arguments["distributed_timeout_seconds"] = int(timeout_seconds()) + 60
+            arguments["cpu_distributed_timeout_seconds"] = arguments["distributed_timeout_seconds"] = (
+                int(timeout_seconds()) + 60
+            )
         return arguments | self.arguments
 
     def _plan(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[Any, ...]:
@@ -156,7 +164,9 @@ class VllmEngine(Engine[VllmRunning]):
         self.require_fit(checkpoint, tp, dtype, tokens)
         port, model = _free_port(port), checkpoint.name if checkpoint.label.endswith("(stand-in)") else checkpoint.label
         arguments = {"host": "127.0.0.1", "port": port, "served_model_name": model}
-        arguments |= {"skip_tokenizer_init": checkpoint.tokenizer is None} | self._arguments(checkpoint, tp, dtype, tokens)
+        arguments |= {"skip_tokenizer_init": checkpoint.tokenizer is None} | self._arguments(
+            checkpoint, tp, dtype, tokens
+        )
         command = ["serve", str(checkpoint.folder), *(_flag(*item) for item in arguments.items())]
         with self.host(self.device(tp)).ranks(1, Remote(_DRIVER, "ServerProcess"), command, self.local, fixed) as ranks:
             server = Server(f"http://127.0.0.1:{port}", str(arguments["served_model_name"]), ranks)
@@ -172,7 +182,9 @@ def _kv_bytes(checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) 
     """One rank's KV cache, with room to spare: vLLM would otherwise take most of the machine."""
     config = checkpoint.text_config
     heads = config.num_attention_heads
-    head_dim = max(getattr(config, key, None) or 0 for key in ("head_dim", "qk_head_dim")) or config.hidden_size // heads
+    head_dim = (
+        max(getattr(config, key, None) or 0 for key in ("head_dim", "qk_head_dim")) or config.hidden_size // heads
+    )
     kv_heads = max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp)
     per_token = 2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
     return per_token * (2 * tokens + _SEQUENCES * 3 * _BLOCK) + 2**22

@@ -76,7 +76,9 @@ class Probe:
         for op, name in ((ir.ops.rms_norm, plain), (ir.ops.fused_add_rms_norm, fused)):
             kernel, provider = get_kernel(name), _OWN_PROVIDERS.get(name, f"lab_{name}".replace("-", "_"))
             if name not in _OWN_PROVIDERS and provider not in op.impls:
-                op.register_impl(provider)(self._counted(name, kernel.fused_add if op.name != "rms_norm" else kernel, op))
+                op.register_impl(provider)(
+                    self._counted(name, kernel.fused_add if op.name != "rms_norm" else kernel, op)
+                )
             if not op.impls[provider].supported:
                 raise RuntimeError(f"vLLM cannot use its {provider} implementation of {op.name} here.")
             op.set_default([provider, "native"])
@@ -94,6 +96,9 @@ class Probe:
             return kernel(x, x_residual, weight, epsilon)
 
         return plain if op.name == "rms_norm" else fused
+
+    def lab_apply(self, function: Callable[[Any], Any]) -> Any:
+        return function(self.get_model())
 
     def lab_norm_calls(self) -> dict[str, int]:
         return dict(self._norm_calls)

@@ -97,7 +97,7 @@ def _vllm() -> Kernel:
 
 def _triton(name: str, rounding: Rounding) -> Kernel:
     if not find_spec("triton"):
-        raise LabError(f"The {name} kernel needs Triton, which comes with torch on Linux (build without LIGHT=1).")
+        raise LabError(f"The {name} kernel needs Triton, which comes with torch on Linux (make book LIGHT=0).")
     from aria_tiny_lab.kernels.triton_norm import launcher
 
     device = "cuda" if gpu_count() else "cpu"

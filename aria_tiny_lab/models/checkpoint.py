@@ -24,6 +24,17 @@ _ARIA_KEYS = {
 }
 
 
+def model_class(config: Any) -> Any:
+    """The class in transformers that runs this config's language model."""
+    import transformers
+
+    mappings = [transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
+    for mapping in mappings if config is config.get_text_config() else reversed(mappings):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise LabError(f"transformers has no causal language model of the type {config.model_type!r}.")
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
@@ -91,12 +102,9 @@ class Checkpoint:
         """The model in transformers."""
         import transformers
 
-        loader = transformers.AutoModelForCausalLM
-        if self.config.model_type == "aria":
-            loader = transformers.AriaForConditionalGeneration
-            if any(name.startswith("language_model.model.") for name in self.shapes):
-                options["key_mapping"] = _ARIA_KEYS
-        self.shapes  # noqa: B018  (checks the files)
+        loader = model_class(self.config)
+        if any(name.startswith("language_model.model.") for name in self.shapes) and self.config.model_type == "aria":
+            options["key_mapping"] = _ARIA_KEYS
         options |= dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
         verbosity = transformers.logging.get_verbosity()
         transformers.logging.set_verbosity_error()  # what its load report warns of is an error below

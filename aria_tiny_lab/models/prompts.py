@@ -25,7 +25,9 @@ def encode(checkpoint: Checkpoint, text: str, what: str, at_least: int = 1, spar
     if not text.strip():
         raise LabError(f"The {what} is empty.")
     if checkpoint.tokenizer is None:
-        raise LabError(f"{checkpoint.name} has no tokenizer, so it cannot read a {what}. Leave it out for random tokens.")
+        raise LabError(
+            f"{checkpoint.name} has no tokenizer, so it cannot read a {what}. Leave it out for random tokens."
+        )
     ids = checkpoint.tokenizer(text, verbose=False)["input_ids"]
     limit = min(getattr(checkpoint.text_config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS) - spare
     if len(ids) < at_least:

@@ -64,8 +64,12 @@ def copy_tokenizer(donor: Path, out: Path) -> None:
     settings = json.loads((donor / "tokenizer_config.json").read_text())
     image = {"image_token": settings["added_tokens_decoder"][str(_IMAGE_TOKEN)]["content"]}
     processor = {"processor_class": "AriaProcessor"}
-    (out / "tokenizer_config.json").write_text(json.dumps(settings | image | processor | {"extra_special_tokens": image}))
-    (out / "preprocessor_config.json").write_text(json.dumps({"image_processor_type": "AriaImageProcessor"} | processor))
+    (out / "tokenizer_config.json").write_text(
+        json.dumps(settings | image | processor | {"extra_special_tokens": image})
+    )
+    (out / "preprocessor_config.json").write_text(
+        json.dumps({"image_processor_type": "AriaImageProcessor"} | processor)
+    )
 
 
 def _moe(gate: Tensor, up: Tensor, down: Tensor, shared: int, direction: Tensor) -> dict[str, Tensor]:

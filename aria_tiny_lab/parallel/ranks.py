@@ -1,7 +1,7 @@
 """Start ranks, call them, and leave nothing behind however that ends.
 
-    with Host() as host, host.ranks(4, Worker, argument) as ranks:   # Worker(rank, place, argument) in each
-        answers = ranks.call("method", 1, 2)                         # one answer a rank
+with Host() as host, host.ranks(4, Worker, argument) as ranks:   # Worker(rank, place, argument) in each
+    answers = ranks.call("method", 1, 2)                         # one answer a rank
 """
 
 import importlib
@@ -100,7 +100,9 @@ class Host:
         return LabError(f"{message}\nThe full log is in {self.log}")
 
     @contextmanager
-    def ranks(self, size: int, worker: Callable[..., Any], *args: Any, timeout: float | None = None) -> Iterator["Ranks"]:
+    def ranks(
+        self, size: int, worker: Callable[..., Any], *args: Any, timeout: float | None = None
+    ) -> Iterator["Ranks"]:
         """`timeout` is how long a rank waits for the others in a collective, in seconds."""
         place = Place(size, Path(tempfile.mkdtemp(dir=self.scratch)), timeout or timeout_seconds())
         ranks = Ranks(self, place)

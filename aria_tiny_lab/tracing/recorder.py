@@ -1,5 +1,6 @@
 """Record what each module sees, step by step, and join the steps along the token axis."""
 
+import inspect
 import itertools
 import weakref
 from collections import Counter
@@ -12,6 +13,8 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.provenance import device_name, dtype_name, provenance
 from aria_tiny_lab.tracing.sites import LOGITS, Site, evaluating, find_sites, watching
 from aria_tiny_lab.tracing.trace import Trace, identity, sample
+
+_CACHES = ("cache", "past_key_values", "cache_params", "state")
 
 
 def token_axis(shapes: list[torch.Size], batch: int, lengths: list[int]) -> int | None:
@@ -62,11 +65,15 @@ class Recorder:
 
     def leave(self, site: Site, key: str, outputs: list[Tensor]) -> None:
         total = self._sums.pop(key, None)
-        if total is not None and len(outputs) == 2 and (outputs[1] - total).float().norm() <= 0.02 * total.float().norm():
+        if (
+            total is not None
+            and len(outputs) == 2
+            and (outputs[1] - total).float().norm() <= 0.02 * total.float().norm()
+        ):
             self.steps[-1][f"{key}:in"] = self._copy(outputs[1])  # a fused norm: what it normalised is the sum
         for index, output in enumerate(outputs[:1] if self.by_role else outputs):
             # A later output of four axes is attention's weights: tokens by tokens, and only some kernels give it.
-            if index == 0 or output.dim() < 4:
+            if (index == 0 or output.dim() < 4) and not output.is_complex():
                 self.steps[-1][f"{key}:out{index}"] = self._copy(output)
 
     def end_step(self, logits: Tensor) -> None:
@@ -129,15 +136,27 @@ def _checked(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int)
     return ids.long(), mask.bool().long()
 
 
+def _cache_argument(model: Any, output: Any) -> dict[str, Any]:
+    returned = next((key for key in _CACHES if key in output), None)
+    if returned is None:
+        raise LabError(f"{type(model).__name__} returns no cache, so decode_steps must be 0.")
+    accepted = inspect.signature(type(model).forward).parameters
+    return {next((key for key in _CACHES if key in accepted), returned): output[returned]}
+
+
 def record(model: Any, input_ids: Any, *, attention_mask: Any = None, decode_steps: int = 0) -> Trace:
     """Run a transformers causal LM on `input_ids` ([batch, tokens]) and record every module.
 
     With `decode_steps`, it then decodes that many greedy tokens from its cache. The model is left as it was found.
     """
+    return record_by(model, input_ids, attention_mask, decode_steps, by_role=False)
+
+
+def record_by(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int, by_role: bool) -> Trace:
     ids, mask = _checked(model, input_ids, attention_mask, decode_steps)
-    padded, new = not mask.all(), ids
+    padded, new = bool((mask == 0).any()), ids
     carried: dict[str, Any] = {"use_cache": decode_steps > 0}
-    with evaluating(model), Recorder(model) as recorder:
+    with evaluating(model), Recorder(model, by_role) as recorder:
         for step in range(decode_steps + 1):
             if step:
                 ids, mask = torch.cat([ids, new], 1), nn.functional.pad(mask, (0, 1), value=1)
@@ -146,10 +165,8 @@ def record(model: Any, input_ids: Any, *, attention_mask: Any = None, decode_ste
                 raise LabError(f"{type(model).__name__} returns no logits. Load it with AutoModelForCausalLM.")
             recorder.end_step(output.logits)
             if step < decode_steps:
-                caches = {key: output[key] for key in ("past_key_values", "cache_params", "state") if key in output}
-                if not caches:
-                    raise LabError(f"{type(model).__name__} returns no cache, so decode_steps must be 0.")
-                carried |= caches
+                carried |= _cache_argument(model, output)
+                padded &= "cache_params" not in output  # a recurrent state has dealt with the padding already
                 new = output.logits[:, -1:, : len(model.get_input_embeddings().weight)].argmax(-1)
     dtype = model.get_input_embeddings().weight.dtype
     # Under autocast the weights stay wide and the arithmetic does not.

@@ -43,18 +43,18 @@ def _by_name(model: nn.Module) -> Iterator[Site]:
         # What is inside routed experts sees tokens in an order of its own, so experts are judged as a whole.
         inside_experts = re.search(r"(^|\.)experts\.|\.\d+\.(.+\.)?\d+(\.|$)", name)
         holds_state = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
-        if name and not inside_experts and (holds_state or _is_norm(module)):
+        if name and not inside_experts and (holds_state or is_norm(module)):
             yield Site(name, name, module)
 
 
-def _is_norm(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
     return "norm" in type(module).__name__.lower() and not any(module.children())
 
 
 def _roles_in(parent: nn.Module, prefix: str, index: int) -> Iterator[Site]:
     for attribute, child in parent.named_children():
         name, kind = f"{prefix}.{attribute}", type(child).__name__.lower()
-        if _is_norm(child):
+        if is_norm(child):
             yield Site(f"{index}/norm", name, child)
         elif "norm" in kind:  # a wrapper around norms and attention
             yield from _roles_in(child, name, index)
@@ -70,7 +70,7 @@ def _by_role(model: nn.Module) -> Iterator[Site]:
         if "embedding" in type(child).__name__.lower() and hasattr(child, "weight"):
             yield Site("embedding", name, child)
             break
-    yield from (Site("norm", name, child) for name, child in outside if _is_norm(child))
+    yield from (Site("norm", name, child) for name, child in outside if is_norm(child))
     for index, layer in enumerate(layers):
         yield from _roles_in(layer, f"{path}.{index}", index)
 
@@ -114,7 +114,9 @@ def watching(sites: list[Site], watcher: Watcher) -> Iterator[Counter[str]]:
 
     with ExitStack() as hooks:
         for site in sites:
-            hooks.enter_context(site.module.register_forward_pre_hook(partial(before, site), prepend=True, with_kwargs=True))
+            hooks.enter_context(
+                site.module.register_forward_pre_hook(partial(before, site), prepend=True, with_kwargs=True)
+            )
             hooks.enter_context(site.module.register_forward_hook(partial(after, site)))
         yield calls
 

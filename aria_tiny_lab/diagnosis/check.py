@@ -1,0 +1,91 @@
+"""Run a model in real vLLM, record every rank, and diagnose it against transformers."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aria_tiny_lab.diagnosis.diagnose import diagnose
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.engines.vllm import VllmEngine
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.models.prompts import PASSAGES, own_or_random
+from aria_tiny_lab.models.shrink import tiny_checkpoint
+from aria_tiny_lab.parallel import capacity
+from aria_tiny_lab.provenance import device_name, dtype_name, parse_dtype, provenance
+from aria_tiny_lab.tracing.trace import Trace
+
+PREFILL, DECODE_STEPS, TOKENS = 40, 4, 64
+
+
+def trace_in_vllm(engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype) -> Trace:
+    ids = own_or_random(checkpoint, PASSAGES[:1], PREFILL)[0][:PREFILL]
+    with engine.start(checkpoint, tp, dtype, TOKENS) as running:
+        return running.trace(ids, DECODE_STEPS)
+
+
+@contextmanager
+def _prepared(engine: VllmEngine, model: str | Path, tp: int, tiny: bool) -> Iterator[tuple[Checkpoint, list[str]]]:
+    """The checkpoint to run, and what it leaves unexercised. Nothing large is fetched for a TP that cannot work."""
+    checkpoint = resolve(model, weights=False)
+    capacity.require_division(checkpoint.name, tp, engine.sizes(checkpoint))
+    engine.host(engine.device(tp))  # it imports vLLM meanwhile
+    if tiny:
+        with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
+            small, dropped = tiny_checkpoint(checkpoint, tp, Path(folder))
+            yield small, ["the real weights and sizes (a shrunken stand-in with random weights ran)", *dropped]
+    elif getattr(checkpoint.config, "quantization_config", None):
+        raise LabError(f"{checkpoint.name} is quantised, so it has no exact reference. Check its code with --tiny.")
+    else:
+        yield resolve(model), []
+
+
+def check(
+    model: str | Path,
+    tp: int = 1,
+    *,
+    dtype: str | torch.dtype | None = None,
+    tiny: bool = False,
+    engine_args: dict[str, Any] | None = None,
+) -> Report:
+    """Check `model` in vLLM at tensor-parallel size `tp`. Raises LabError, with the reason, if it cannot run.
+
+    `dtype` defaults to float32 on a CPU and to the checkpoint's own on a GPU. With `tiny`, only config.json is
+    fetched, and a shrunken model with random weights is checked. `engine_args` go to `vllm.LLM`.
+    """
+    chosen = parse_dtype(dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype) if dtype else None
+    with VllmEngine(engine_args) as engine, _prepared(engine, model, tp, tiny) as (checkpoint, skipped):
+        device = engine.device(tp)
+        chosen = chosen or checkpoint.default_dtype(device)
+        # The reference is loaded on the CPU once the ranks have gone.
+        capacity.require_memory(checkpoint.name, 1, "cpu", 1.2 * checkpoint.parameters * chosen.itemsize, 2**29)
+        trace = trace_in_vllm(engine, checkpoint, tp, chosen)
+        report = diagnose(checkpoint.load(chosen, attn_implementation="eager"), trace)
+        at_tp_1 = report.verdict if tp == 1 else None
+        if report.verdict.is_fault and tp > 1:
+            try:
+                alone = trace_in_vllm(engine, checkpoint, 1, chosen)
+                single = diagnose(checkpoint.load(chosen, attn_implementation="eager"), alone)
+                at_tp_1, place = single.verdict, f" at {single.location}" if single.location else ""
+                shows = "also shows" if at_tp_1.is_fault else "does not show"
+                report.notes.append(f"A fault {shows} at TP=1, which gives: {at_tp_1}{place}.")
+            except LabError as error:
+                report.notes.append(f"TP=1 could not be tried: {error}")
+
+    ran = trace.provenance["vllm_class"]
+    fallback = " That is its Transformers backend, not a model file of its own." if ".transformers" in ran else ""
+    skipped += ["GPU kernels"] if device == "cpu" else []
+    skipped += ["image and audio inputs"] if checkpoint.config is not checkpoint.text_config else []
+    skipped += [
+        *(["quantisation"] if "quantisation" not in skipped else []),
+        "compiled graphs",
+        f"positions past {trace.input_ids.shape[1]}",
+    ]
+    report.notes += [f"vLLM ran {ran} at TP={tp}.{fallback}", f"Not exercised: {'; '.join(skipped)}.", *engine.notes]
+    more = {"tp": tp, "tiny": tiny, "vllm_class": ran, "verdict_at_tp_1": at_tp_1}
+    report.provenance = provenance(device_name(device), checkpoint.label, dtype_name(chosen), 0, engine.kernels, **more)
+    return report
