@@ -57,6 +57,10 @@ def paired_sites(model: Any, trace: Trace) -> tuple[list[Site], list[str]]:
     return sites + parts, unpaired
 
 
+def _nearest(target: Tensor, *values: Tensor) -> Tensor:
+    return min(values, key=lambda value: (value.flatten() - target.to(value.device).flatten()).float().norm().item())
+
+
 class _Forcing:
     def __init__(self, trace: Trace, observe: Callable[[Point], None]) -> None:
         self.trace, self.observe, self.by_role = trace, observe, trace._roles is not None
@@ -64,6 +68,7 @@ class _Forcing:
         self.frames: list[tuple[str, dict[str, Tensor]]] = [("", {})]  # the open modules, each with its branches
         self.choices: list[tuple[int, Tensor, int]] = []
         self.serial, self.previous = 0, ""
+        self.residuals: dict[str, Tensor] = {}  # for branches that are handed the stream, to add it themselves
         self.latest: tuple[Tensor, int, int] | None = None  # the last forced value, its version, and its source
 
     def on_top_k(self, scores: Tensor, k: int) -> None:
@@ -115,6 +120,8 @@ class _Forcing:
             own = {STREAM: floats[0] if new is None else new} if floats else {}
             if self.by_role and new is not None:
                 self.frames[-1] = (parent, {STREAM: new.clone()})
+            elif self.by_role and len(floats) > 1 and floats[1].shape == floats[0].shape:
+                self.residuals[key] = floats[1].clone()
             self.frames.append((site.name, own))
             return new
 
@@ -139,6 +146,8 @@ class _Forcing:
                         ours.gather(-1, outputs[chosen].argsort()),
                         theirs.gather(-1, found[chosen].argsort()),
                     )
+                if not forced and (residual := self.residuals.pop(key, None)) is not None:
+                    ours = _nearest(theirs, ours, ours - residual)
                 what = f"output {index}" if index else "output"
                 self.compare(f"{key}:out{index}", site.name, what, ours, theirs, norm_input=norm_input, forced=forced)
                 new[index] = self.force(outputs[index], found[index]) if forced else outputs[index]

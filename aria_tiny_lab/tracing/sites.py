@@ -54,6 +54,8 @@ def is_norm(module: nn.Module) -> bool:
 def _roles_in(parent: nn.Module, prefix: str, index: int) -> Iterator[Site]:
     for attribute, child in parent.named_children():
         name, kind = f"{prefix}.{attribute}", type(child).__name__.lower()
+        if isinstance(child, nn.Dropout):  # it is often named after the branch that it follows
+            continue
         if is_norm(child):
             yield Site(f"{index}/norm", name, child)
         elif "norm" in kind:  # a wrapper around norms and attention
@@ -105,7 +107,11 @@ def watching(sites: list[Site], watcher: Watcher) -> Iterator[Counter[str]]:
 
     def after(site: Site, _: nn.Module, args: Any, output: Any) -> Any:
         parts = list(output) if type(output) in (tuple, list) else [output]
-        new = watcher.leave(site, open_keys.pop(), [part for part in parts if isinstance(part, Tensor)])
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        if len(tensors) == 2 and isinstance(tensors[1], nn.Parameter) and tensors[1].shape == tensors[0].shape[-1:]:
+            watcher.leave(site, open_keys.pop(), [tensors[0] + tensors[1]])  # a bias left for the caller to add
+            return None
+        new = watcher.leave(site, open_keys.pop(), tensors)
         if not new:
             return None
         replacements = iter(new)
