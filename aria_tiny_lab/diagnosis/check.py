@@ -1,7 +1,7 @@
 """Run a model in real vLLM, record every rank, and diagnose it against transformers."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,28 @@ from aria_tiny_lab.tracing.trace import Trace
 PREFILL, DECODE_STEPS, TOKENS = 40, 4, 64
 
 
-def trace_in_vllm(engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype) -> Trace:
+def trace_in_vllm(
+    engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, change: Callable[[Any], Any] | None = None
+) -> Trace:
+    """`change` is a module-level function, called on every rank's loaded model before it runs."""
     ids = own_or_random(checkpoint, PASSAGES[:1], PREFILL)[0][:PREFILL]
     with engine.start(checkpoint, tp, dtype, TOKENS) as running:
+        if change:
+            running.apply(change)
         return running.trace(ids, DECODE_STEPS)
+
+
+def diagnose_in_vllm(
+    engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, change: Callable[[Any], Any] | None = None
+) -> Report:
+    """The heart of `check`, for callers who keep one engine for many models."""
+    trace = trace_in_vllm(engine, checkpoint, tp, dtype, change)
+    return diagnose(checkpoint.load(dtype, attn_implementation="eager"), trace)
+
+
+def is_fallback(vllm_class: str) -> bool:
+    """Whether vLLM ran transformers' code through its Transformers backend, which it does without being asked."""
+    return ".transformers." in vllm_class
 
 
 @contextmanager
@@ -63,27 +81,27 @@ def check(
         chosen = chosen or checkpoint.default_dtype(device)
         # The reference is loaded on the CPU once the ranks have gone.
         capacity.require_memory(checkpoint.name, 1, "cpu", 1.2 * checkpoint.parameters * chosen.itemsize, 2**29)
-        trace = trace_in_vllm(engine, checkpoint, tp, chosen)
-        report = diagnose(checkpoint.load(chosen, attn_implementation="eager"), trace)
+        report = diagnose_in_vllm(engine, checkpoint, tp, chosen)
         at_tp_1 = report.verdict if tp == 1 else None
         if report.verdict.is_fault and tp > 1:
             try:
-                alone = trace_in_vllm(engine, checkpoint, 1, chosen)
-                single = diagnose(checkpoint.load(chosen, attn_implementation="eager"), alone)
+                single = diagnose_in_vllm(engine, checkpoint, 1, chosen)
                 at_tp_1, place = single.verdict, f" at {single.location}" if single.location else ""
                 shows = "also shows" if at_tp_1.is_fault else "does not show"
                 report.notes.append(f"A fault {shows} at TP=1, which gives: {at_tp_1}{place}.")
             except LabError as error:
                 report.notes.append(f"TP=1 could not be tried: {error}")
 
-    ran = trace.provenance["vllm_class"]
-    fallback = " That is its Transformers backend, not a model file of its own." if ".transformers" in ran else ""
+    ran = report.provenance["vllm_class"]
+    fallback = " That is its Transformers backend, not a model file of its own." if is_fallback(ran) else ""
     skipped += ["GPU kernels"] if device == "cpu" else []
+    latent = device == "cpu" and getattr(checkpoint.text_config, "kv_lora_rank", None)
+    skipped += ["the latent KV cache (plain attention ran in its place)"] if latent else []
     skipped += ["image and audio inputs"] if checkpoint.config is not checkpoint.text_config else []
     skipped += [
         *(["quantisation"] if "quantisation" not in skipped else []),
         "compiled graphs",
-        f"positions past {trace.input_ids.shape[1]}",
+        f"positions past {PREFILL + DECODE_STEPS}",
     ]
     report.notes += [f"vLLM ran {ran} at TP={tp}.{fallback}", f"Not exercised: {'; '.join(skipped)}.", *engine.notes]
     more = {"tp": tp, "tiny": tiny, "vllm_class": ran, "verdict_at_tp_1": at_tp_1}

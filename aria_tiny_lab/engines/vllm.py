@@ -15,7 +15,6 @@ from typing import Any
 import httpx
 import torch
 from packaging.version import Version
-from tqdm import tqdm
 
 from aria_tiny_lab.engines.base import Engine, Running
 from aria_tiny_lab.engines.replies import Reply
@@ -26,6 +25,7 @@ from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.parallel import capacity
 from aria_tiny_lab.parallel.collectives import timeout_seconds
 from aria_tiny_lab.parallel.ranks import Host, Ranks, Remote
+from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import device_for, dtype_name, version_of
 from aria_tiny_lab.tracing.trace import identity
 
@@ -41,7 +41,8 @@ def why_not(device: str | None = None) -> str | None:
     if installed is None:
         return f"vLLM is not installed. On Linux, run `make book LIGHT=0`, or: pip install vllm=={TESTED}"
     if (device or device_for()) == "cpu" and Version(installed).base_version != TESTED:
-        return f"The CPU plugin works with vLLM {TESTED} alone, and {installed} is installed. Use that, or a GPU for each rank."
+        mend = "Use that, or a GPU for each rank."
+        return f"The CPU plugin works with vLLM {TESTED} alone, and {installed} is installed. {mend}"
     return None
 
 
@@ -170,10 +171,10 @@ class VllmEngine(Engine[VllmRunning]):
         command = ["serve", str(checkpoint.folder), *(_flag(*item) for item in arguments.items())]
         with self.host(self.device(tp)).ranks(1, Remote(_DRIVER, "ServerProcess"), command, self.local, fixed) as ranks:
             server = Server(f"http://127.0.0.1:{port}", str(arguments["served_model_name"]), ranks)
-            with tqdm(desc="Starting vllm serve", bar_format="{desc}: {elapsed}", leave=False) as progress:
+            with progress(None, "Starting vllm serve") as bar:
                 while not _answers(server.url):
                     server.require_alive()
-                    progress.update()
+                    bar.update()
                     time.sleep(0.25)
             yield server
 
@@ -181,11 +182,11 @@ class VllmEngine(Engine[VllmRunning]):
 def _kv_bytes(checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> int:
     """One rank's KV cache, with room to spare: vLLM would otherwise take most of the machine."""
     config = checkpoint.text_config
-    heads = config.num_attention_heads
-    head_dim = (
-        max(getattr(config, key, None) or 0 for key in ("head_dim", "qk_head_dim")) or config.hidden_size // heads
-    )
-    kv_heads = max(1, (getattr(config, "num_key_value_heads", None) or heads) // tp)
+    heads, fields = config.num_attention_heads, config.to_dict()
+    parts = [fields, *(fields.get("per_layer_config") or {}).values()]
+    head_dim = max(part.get(key) or 0 for part in parts for key in ("head_dim", "qk_head_dim"))
+    head_dim = head_dim or config.hidden_size // heads
+    kv_heads = max(1, (fields.get("num_key_value_heads") or heads) // tp)
     per_token = 2 * config.num_hidden_layers * kv_heads * head_dim * dtype.itemsize
     return per_token * (2 * tokens + _SEQUENCES * 3 * _BLOCK) + 2**22
 

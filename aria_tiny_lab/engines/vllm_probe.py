@@ -122,11 +122,15 @@ class Probe:
         self._watch.enter_context(patch.object(model, "compute_logits", keep_logits))
         if modules:
             self._recorder = recorder = self._watch.enter_context(Recorder(model, by_role=True))
+            forward = model.forward
 
-            def end_pass(module: Any, args: Any, hidden: Tensor) -> None:
+            def one_pass(*args: Any, **kwargs: Any) -> Tensor:
+                hidden = forward(*args, **kwargs)
                 recorder.end_step(hidden[None, :, :1])  # the logits come later, and `lab_trace` puts them in
+                return hidden
 
-            self._watch.enter_context(model.register_forward_hook(end_pass))
+            # Not a hook: a class that vLLM can compile has its own __call__, which skips them.
+            self._watch.enter_context(patch.object(model, "forward", one_pass))
 
     def _all_logits(self, prompt: int) -> Tensor:
         """vLLM computes the prompt's last row first, then the prompt's other rows, then a row for each decode step."""
