@@ -22,6 +22,7 @@ _PERIODS = (
     "sliding_window_pattern",
 )
 _DENSE_FIRST = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+_LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank")
 _WINDOWS = {"sliding_window": 16, "attention_chunk_size": 32}  # short enough for a short prompt to pass them
 _DROPPED = {"quantization_config": "quantisation", "num_nextn_predict_layers": "multi-token prediction layers"}
@@ -38,7 +39,8 @@ def _least_divisor(number: int, multiple_of: int) -> int:
 
 def _layers(full: dict[str, Any], layers: int) -> int:
     """Enough layers to have one of each kind."""
-    kinds = list(zip(*(map(str, v) for v in full.values() if isinstance(v, list) and len(v) == layers), strict=True))
+    lists = (v for key, v in full.items() if isinstance(v, list) and len(v) == layers and key not in _LAYER_NUMBERS)
+    kinds = list(zip(*(map(str, values) for values in lists), strict=True))
     needed = [2, _first(full, _DENSE_FIRST) + 1, *(_first(full, (key,)) for key in _PERIODS)]
     return min(max(needed + [kinds.index(kind) + 1 for kind in kinds]), layers, _MAX_LAYERS)
 
@@ -79,7 +81,7 @@ def _shrink_text(raw: dict[str, Any], config: Any, tp: int) -> dict[str, Any]:
             new[key] = [min(token, vocabulary - 1) for token in value]
         elif isinstance(value, list) and len(value) == layers and key != "architectures":
             new[key] = value[:few_layers]
-        elif key in ("moe_layers", "mlp_only_layers") and value:
+        elif key in _LAYER_NUMBERS and value:
             new[key] = [layer for layer in value if layer < few_layers]
     return raw | new
 
