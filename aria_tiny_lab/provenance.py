@@ -12,7 +12,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 _PACKAGES = ("aria-tiny-lab", "torch", "transformers", "vllm", "triton", "amd-aiter")
 
 
-def parse_dtype(name: str) -> torch.dtype:
+def parse_dtype(name: str | torch.dtype) -> torch.dtype:
+    name = str(name).removeprefix("torch.")
     if name not in DTYPES:
         raise LabError(f"Unknown dtype {name!r}. Use one of {', '.join(DTYPES)}.")
     return DTYPES[name]

@@ -178,7 +178,12 @@ def _narrower(fit: _Fit, run_in: Callable[[torch.dtype], Tensor]) -> Found:
 def _quantised(fit: _Fit) -> Found:
     """Rounding to evenly spaced levels leaves a uniform error, whose peak is only 1.7 times its rms."""
     peaks = fit.error.abs().amax(-1) / fit.error.square().mean(-1).sqrt()
-    if fit.error.shape[-1] >= 32 and fit.e.error < 0.3 and peaks.median() < 2.1 and abs(fit.e.gain) < 0.3 * fit.e.error:
+    if (
+        fit.error.shape[-1] >= 32
+        and fit.e.error < 0.3
+        and 1.5 < peaks.median() < 2.1
+        and abs(fit.e.gain) < 0.3 * fit.e.error
+    ):
         yield Verdict.PRECISION, "too few bits: the error is uniform, as from rounding to evenly spaced levels."
 
 

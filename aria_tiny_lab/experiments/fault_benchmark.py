@@ -7,13 +7,13 @@ from typing import Any
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.top5 import greedy_replies, passes_top5
 from aria_tiny_lab.faults.cases import CASES, LOGIC, NOISE, RANKS, Case, CaseWorker
 from aria_tiny_lab.faults.subjects import LAYERS, subject
 from aria_tiny_lab.parallel.ranks import Host, Ranks
+from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import DTYPES
 from aria_tiny_lab.tracing.recorder import record_by
 from aria_tiny_lab.tracing.trace import Trace, merge_ranks
@@ -58,7 +58,7 @@ def run_cases(names: Iterable[str], seed: int = 0, dtypes: Iterable[str] = DTYPE
     """One row for each model, dtype and case that applies to them."""
     rows = []
     with Host([CaseWorker.__module__, "transformers.modeling_utils"]) as host, host.ranks(RANKS, CaseWorker) as ranks:
-        for name in tqdm(list(names), desc="Injecting faults", leave=False):
+        for name in progress(list(names), "Injecting faults", unit="model"):
             original, ids = subject(name, seed)
             for dtype in dtypes:
                 model = copy.deepcopy(original).to(DTYPES[dtype])

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import pandas as pd
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from aria_tiny_lab.engines.base import Engine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.models.prompts import PASSAGES, PROMPTS, decode, encode, own_or_random
+from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import device_name, dtype_name, provenance
 
 DEFAULT_SIZES = (1, 2, 4, 8)
@@ -88,8 +88,8 @@ def sweep(
         notes.append(f"TP=1 does not fit, so agreement and KL are against the fixed model at TP={first}.")
 
     rows, baseline = [], None
-    for tp in (progress := tqdm(sorted({first, *sizes}), leave=False, unit="size")):
-        progress.set_description(f"{engine.name}: TP={tp}")
+    for tp in (bar := progress(sorted({first, *sizes}), engine.name, unit="size")):
+        bar.set_description(f"{engine.name}: TP={tp}")
         with engine.start(checkpoint, tp, dtype, tokens) as running:
             for variant in ("fixed", "released"):
                 has_bug = running.set_fixed(variant == "fixed")
@@ -110,6 +110,7 @@ def sweep(
     table.attrs = {
         "provenance": provenance(devices, checkpoint.label, dtype_name(dtype), 0, engine.kernels, engine=engine.name),
         "prompts": [decode(checkpoint, ids) for ids in starts],
+        "baseline_tp": first,
         "scored_tokens": sum(len(ids) - 1 for ids in passages),
         "notes": notes + engine.notes,
     }

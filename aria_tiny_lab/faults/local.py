@@ -1,7 +1,9 @@
 """Faults and harmless changes that need one process. Each changes the model in place; a fault returns where it is."""
 
+import copy
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
@@ -35,11 +37,9 @@ def _replace_linear(module: nn.Module, linear: Callable[..., Tensor]) -> None:
 
 def _norm_with_one_cast(norm: Any, cast: Callable[[Tensor], Tensor]) -> None:
     def forward(x: Tensor) -> Tensor:
-        if isinstance(norm, nn.LayerNorm):
-            bias = None if norm.bias is None else norm.bias.float()
-            return cast(F.layer_norm(x.float(), x.shape[-1:], norm.weight.float(), bias, norm.eps)).to(x.dtype)
-        return cast(F.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.variance_epsilon)).to(x.dtype)
+        return cast(wide(x.float())).to(x.dtype)
 
+    wide = copy.deepcopy(norm).float()
     norm.forward = forward
 
 
@@ -84,11 +84,16 @@ def rope_pairs(target: Target) -> str:
 
 def smaller_eps(target: Target) -> str:
     """A wrong constant is wrong in every norm."""
+    called: list[nn.Module] = []
     norms = list(filter(is_norm, target.model.modules()))
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(lambda module, _: called.append(module)))
+        target.model(torch.ones(1, 1, dtype=torch.long, device=target.model.device))
     for norm in norms:
         field = "eps" if hasattr(norm, "eps") else "variance_epsilon"
         setattr(norm, field, getattr(norm, field) / 10)
-    return target.name(norms[0])
+    return target.name(called[0])
 
 
 def restart_positions(target: Target) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from filelock import FileLock
 from safetensors import SafetensorError
-from tqdm import tqdm
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import cache_dir
+from aria_tiny_lab.progress import progress
 
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
@@ -23,7 +23,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
             try:
                 partial.mkdir()
-                with tqdm(desc=f"Building {key}", bar_format="{desc}...", leave=False):
+                with progress(None, f"Building {key}"):
                     build(partial)
                 partial.rename(folder)
             except (OSError, SafetensorError) as error:

@@ -29,10 +29,18 @@ _SHAPE = dict(
 def random_mixtral(seed: int) -> Any:
     """The stand-in in memory, in bfloat16."""
     from transformers import AutoModelForCausalLM, MixtralConfig
+    from transformers.initialization import no_init_weights
 
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(MixtralConfig(**_SHAPE), dtype=torch.bfloat16).eval()
+    with no_init_weights():  # drawing them here takes a tenth of the time, and a seed outlives transformers' releases
+        model = AutoModelForCausalLM.from_config(MixtralConfig(**_SHAPE), dtype=torch.bfloat16)
+    generator = torch.Generator().manual_seed(seed)
+    for _, weight in sorted(model.named_parameters()):
+        if weight.dim() == 1:
+            weight.data.fill_(1)
+        else:
+            for part in weight.data.view(-1).split(2**20):
+                part.copy_(torch.empty(len(part)).normal_(0, 0.02, generator=generator))
+    return model.eval()
 
 
 def tiny_mixtral(seed: int = 0) -> Path:

@@ -64,6 +64,7 @@ class Host:
         self.log, self.failed = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{self.scratch.name}.log", False
         env |= {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         env |= {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # no thread pool before the fork
+        env.setdefault("GOMP_SPINCOUNT", "10000")  # on a busy machine, OpenMP's long spin makes a run ten times slower
         self.connection, theirs = Pipe()
         command = [sys.executable, "-m", "aria_tiny_lab.parallel.host", str(theirs.fileno()), str(self.scratch)]
         with theirs, self.log.open("wb") as log:

@@ -137,7 +137,7 @@ def _checked(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int)
 
 
 def _cache_argument(model: Any, output: Any) -> dict[str, Any]:
-    returned = next((key for key in _CACHES if key in output), None)
+    returned = next((key for key in output if key in _CACHES), None)
     if returned is None:
         raise LabError(f"{type(model).__name__} returns no cache, so decode_steps must be 0.")
     accepted = inspect.signature(type(model).forward).parameters
@@ -155,6 +155,7 @@ def record(model: Any, input_ids: Any, *, attention_mask: Any = None, decode_ste
 def record_by(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int, by_role: bool) -> Trace:
     ids, mask = _checked(model, input_ids, attention_mask, decode_steps)
     padded, new = bool((mask == 0).any()), ids
+    attends = hasattr(model.config.get_text_config(), "num_attention_heads")
     carried: dict[str, Any] = {"use_cache": decode_steps > 0}
     with evaluating(model), Recorder(model, by_role) as recorder:
         for step in range(decode_steps + 1):
@@ -166,7 +167,7 @@ def record_by(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int
             recorder.end_step(output.logits)
             if step < decode_steps:
                 carried |= _cache_argument(model, output)
-                padded &= "cache_params" not in output  # a recurrent state has dealt with the padding already
+                padded &= attends  # a recurrent state has dealt with the padding already
                 new = output.logits[:, -1:, : len(model.get_input_embeddings().weight)].argmax(-1)
     dtype = model.get_input_embeddings().weight.dtype
     # Under autocast the weights stay wide and the arithmetic does not.

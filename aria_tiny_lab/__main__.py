@@ -1,0 +1,3 @@
+from aria_tiny_lab.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""What this machine can run, and what its real kernels do: a report short enough to send upstream."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from aria_tiny_lab.cli.output import Result
+from aria_tiny_lab.engines.vllm import TESTED, why_not
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.experiments.drift import cells_matched, chain_drift, published_input
+from aria_tiny_lab.kernels.casts import Rounding
+from aria_tiny_lab.kernels.fingerprint import fingerprint
+from aria_tiny_lab.kernels.rms_norm import KERNELS, Kernel, get_kernel
+from aria_tiny_lab.parallel.capacity import GIB, free_memory
+from aria_tiny_lab.provenance import device_for, device_name, gpu_count, provenance, version_of
+
+
+def _torch_kernel() -> Kernel:
+    def plain(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+    def fused(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float) -> tuple[torch.Tensor, ...]:
+        return plain(x + residual, weight, eps), x + residual
+
+    return Kernel("torch", "torch.nn.functional.rms_norm", plain, fused, real=True, device=device_for())  # type: ignore[arg-type]
+
+
+def _examine(name: str) -> tuple[dict[str, Any], list[str]]:
+    try:
+        kernel = _torch_kernel() if name == "torch" else get_kernel(name)
+        entry = {"available": True, "origin": kernel.origin, "about": kernel.about}
+        lines = [f"  {name} ({kernel.origin}): {kernel.about}"]
+        if not kernel.real:
+            return entry, lines
+        plain = fingerprint(kernel)
+        fused = fingerprint(lambda x, weight, eps: kernel.fused_add(x, torch.zeros_like(x), weight, eps)[0])
+        cells = int(cells_matched(chain_drift(kernel, published_input())).to_numpy().sum())
+    except Exception as error:  # a real kernel can fail in any way, and the rest of the report is still wanted
+        reason = str(error) if isinstance(error, LabError) else one_line(error)
+        return {"available": False, "reason": reason}, [f"  {name}: cannot run. {reason}"]
+    lines += [
+        f"    plain: {plain}",
+        f"    fused: {fused}",
+        f"    gives {cells} of the 20 cells published in vllm#36101",
+    ]
+    if name == "aiter":
+        agrees = plain.rounding == Rounding.TRUNCATE and plain.accumulation == "float32"
+        lines.append(f"    This {'agrees' if agrees else 'does not agree'} with the book's account of AITER on gfx942.")
+    return entry | {"plain": asdict(plain), "fused": asdict(fused), "published_cells": cells}, lines
+
+
+def examine_machine() -> Result:
+    device, gpus, installed = device_for(), gpu_count(), version_of("vllm")
+    found = {name: _examine(name) for name in (*KERNELS, "torch")}
+    origins = {name: entry["origin"] for name, (entry, _) in found.items() if entry["available"]}
+    about = provenance(device_name(device), dtype="bfloat16", seed=0, kernels=origins)
+    architecture = torch.cuda.get_device_properties(0).gcnArchName if gpus and torch.version.hip else None
+    vllm = why_not() or ("ready, on GPUs" if gpus else "ready, on the CPU through the lab's plugin")
+    vllm += f" (untested: the lab was tested with {TESTED})" if not why_not() and installed != TESTED else ""
+    engines = {
+        "lab": f"ready, on GPUs up to TP={gpus} and on the CPU above" if gpus else "ready, on the CPU",
+        "vllm": vllm,
+    }
+    machine = {"gpus": gpus, "architecture": architecture, "free_memory_gib": round(free_memory() / GIB, 1)}
+    lines = [
+        f"Device: {about['device']}{f' ({architecture})' if architecture else ''}; {gpus} GPUs; "
+        f"{machine['free_memory_gib']} GiB of memory free",
+        "Versions: " + ", ".join(f"{name} {version}" for name, version in about["versions"].items() if version),
+        "Engines:",
+        *(f"  {name}: {state}" for name, state in engines.items()),
+        "rms_norm kernels (fingerprints are measured here, at width 1024):",
+        *(line for _, lines in found.values() for line in lines),
+    ]
+    kernels = {name: entry for name, (entry, _) in found.items()}
+    return Result(lines, {"machine": machine, "engines": engines, "kernels": kernels, "provenance": about})

@@ -1,0 +1,121 @@
+"""What a chapter puts on its page. It looks the same in JupyterLab and in the book, and needs no network.
+
+Captions are ours and may hold HTML. Tables may hold a model's text, so they are escaped.
+"""
+
+import base64
+import html
+import inspect
+import textwrap
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import transformers
+from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import logging as hub_logging
+from IPython.display import Markdown, display
+from matplotlib.figure import Figure
+
+from aria_tiny_lab.engines.vllm import why_not
+from aria_tiny_lab.errors import LabError, printable
+from aria_tiny_lab.provenance import gpu_count
+from aria_tiny_lab.style import image_tag, png
+
+# Their bars and their advice would stay in the page.
+transformers.logging.disable_progress_bar()
+disable_progress_bars()
+hub_logging.set_verbosity_error()
+
+
+def _html(markup: str, plain: str, name: str | None = None, **more: str) -> None:
+    glued = {"scrapbook": {"name": name, "mime_prefix": ""}} if name else {}
+    display({"text/html": markup, "text/plain": plain, **more}, raw=True, metadata=glued)
+
+
+def say(text: str) -> None:
+    """A paragraph of Markdown whose numbers were computed. Never pass it a model's or a user's text."""
+    display(Markdown(inspect.cleandoc(text)))
+
+
+def note(text: str) -> None:
+    """Plain text, set apart."""
+    _html(f'<p class="lab-note"><em>{html.escape(printable(text))}</em></p>', text)
+
+
+def not_run(what: str, why: str) -> None:
+    note(f"Not run here: {what}. {why}")
+
+
+@contextmanager
+def optional(what: str, required: bool = False) -> Iterator[None]:
+    """A further series, such as a real checkpoint. If it cannot run or disagrees, the page says so and goes on."""
+    try:
+        yield
+    except (LabError, AssertionError) as error:
+        if required:
+            raise
+        reason = str(error).partition("\n")[0].replace(str(Path.home()), "~")
+        if isinstance(error, LabError):
+            not_run(what, reason)
+        else:
+            note(f"Here, {what} does not agree with this chapter. {reason}")
+
+
+def in_vllm(what: str) -> AbstractContextManager[None]:
+    """vLLM is held to the chapter's claims where it has been tested, which is one release on a CPU."""
+    return optional(what, required=not why_not() and not gpu_count())
+
+
+def source(*definitions: Any) -> None:
+    """The package's own code, so that what the page shows is what ran."""
+    code = "\n\n".join(textwrap.dedent(inspect.getsource(definition)) for definition in definitions)
+    display(Markdown(f"```python\n{code}```"))
+
+
+def _cell(value: Any) -> str:
+    if value is None or value is pd.NA or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
+    return printable(str(value))
+
+
+def table(frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = None) -> None:
+    """The caption says where the figures come from: measured, emulated or published. A named index is shown."""
+    frame = frame.reset_index(drop=not any(frame.index.names)).rename_axis(columns=None)
+    cells = frame.astype(object).map(_cell)
+    for column, pattern in (formats or {}).items():
+        cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
+    with pd.option_context("display.max_colwidth", None):
+        body = cells.to_html(index=False, border=0, justify="left")
+    style = "<style>.lab-table table.dataframe :is(td,th){text-align:left;max-width:none}</style>"
+    # The two "ignore" classes keep dollars in a model's text from being typeset.
+    box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{body}</div>'
+    _html(f"{style}<figure>{box}<figcaption>{caption}</figcaption></figure>", cells.to_string(index=False))
+
+
+def show(figure: Figure, caption: str, alt: str, name: str | None = None) -> None:
+    """With a `name`, other pages of the book can show the figure too."""
+    markup = f"<figure>{image_tag(figure, alt)}<figcaption>{caption}</figcaption></figure>"
+    _html(markup, alt, name, **{"image/png": base64.b64encode(png(figure, 70)).decode()})
+
+
+def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:
+    """A range input over figures that are drawn beforehand, since a published page has no kernel."""
+    values = [html.escape(str(value)) for value in frames]
+    images = "".join(
+        f'<div data-value="{shown}"{" hidden" * (index != start)}>{image_tag(figure, f"{alt} ({label}: {value})", 100)}</div>'
+        for index, (shown, (value, figure)) in enumerate(zip(values, frames.items(), strict=True))
+    )
+    script = (
+        "const box=this.closest('figure');box.querySelectorAll('[data-value]').forEach((frame,i)=>{"
+        "frame.hidden=i!=this.value;if(!frame.hidden)box.querySelector('output').value=frame.dataset.value})"
+    )
+    control = (
+        f'<input type="range" min="0" max="{len(values) - 1}" value="{start}" autocomplete="off" oninput="{script}">'
+    )
+    control = f"<label>{html.escape(label)} {control} <output>{values[start]}</output></label>"
+    _html(f'<figure class="lab-slider">{control}{images}<figcaption>{caption}</figcaption></figure>', alt)

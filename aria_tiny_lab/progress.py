@@ -1,0 +1,33 @@
+"""Progress bars: on standard error in a terminal, and in a notebook as an output that empties itself when done."""
+
+import html
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+class _CellOutput:
+    """A file for tqdm. What a notebook's standard error is sent stays in the page, and an updated display does not."""
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self.handle = display({"text/html": ""}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        self.handle.update({"text/html": f"<pre>{html.escape(text.strip())}</pre>" if text.strip() else ""}, raw=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def progress(items: Iterable[Any] | None, what: str, **options: Any) -> tqdm:
+    """A bar over `items`. With None, the time that a `with` block has taken."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
+        options["file"] = _CellOutput()
+    if items is None and "total" not in options:
+        options["bar_format"] = "{desc}: {elapsed}"
+    return tqdm(items, what, leave=False, **options)
