@@ -4,7 +4,8 @@ On a CPU each forked rank is a driver, under vLLM's external launcher, so vLLM i
 On GPUs, or when the user names an executor, there is one driver and vLLM starts its own workers.
 """
 
-import importlib
+import functools
+import importlib.metadata
 import multiprocessing
 import os
 import sys
@@ -23,8 +24,13 @@ from aria_tiny_lab.tracing.trace import Trace
 if os.environ.get(SWITCH) == "1":
     # vLLM inspects each model class in a fresh process, to keep CUDA out of this one. A CPU can save those 10 s.
     registry._run_in_subprocess = lambda inspect: inspect()
-    for module in ("aria_tiny_lab.engines.vllm_cpu.worker", "vllm.v1.engine.core", "vllm.model_executor.models.llama"):
-        importlib.import_module(module)
+    importlib.import_module("aria_tiny_lab.engines.vllm_cpu.worker")
+    for module in ("v1.engine.core", "v1.core.sched.scheduler", "model_executor.models.llama"):
+        importlib.import_module(f"vllm.{module}")
+    # Each rank would read every installed package's entry points three times: a third of a small model's start.
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+    for group in ("vllm.general_plugins", "vllm.logits_processors"):
+        importlib.metadata.entry_points(group=group)
 
 
 class Driver:
