@@ -1,18 +1,15 @@
 from contextlib import nullcontext
-from functools import partial
 
 import pandas as pd
 import pytest
-import torch
 
-from aria_tiny_lab.diagnosis.check import diagnose_in_vllm
 from aria_tiny_lab.engines.vllm import TESTED, VllmEngine, why_not
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.experiments import survey as module
 from aria_tiny_lab.experiments import survey_mends
-from aria_tiny_lab.experiments.survey import CONFIGS, FINDINGS, KINDS, architectures, findings_of, survey
+from aria_tiny_lab.experiments.survey import CONFIGS, FINDINGS, KINDS, architectures, findings_of, single_causes, survey
 from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.shrink import parameter_count, tiny_checkpoint
+from aria_tiny_lab.models.shrink import parameter_count
 from aria_tiny_lab.plots.survey import matrix
 from aria_tiny_lab.provenance import gpu_count, version_of
 
@@ -31,7 +28,7 @@ def test_findings_name_real_configs_and_mends():
     for finding in FINDINGS:
         assert finding.kind in KINDS
         assert callable(getattr(survey_mends, finding.undo))
-        assert set(finding.places) <= set(architectures())
+        assert {finding.config(name) for name in finding.places} <= {*architectures(), *single_causes()}
         assert {status for *_, status in finding.places.values()} <= {"same", "fixed", "replaced"}
 
 
@@ -112,13 +109,14 @@ class TestSurvey:
 
 @pytest.mark.vllm
 @as_tested
-def test_each_of_several_causes_is_found_on_its_own(engine, tmp_path):
-    several = [name for name in architectures() if len(findings_of(name)) > 1]
-    assert several
-    for name in several:
-        (tmp_path / name).mkdir()
-        checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), 1, tmp_path / name)
-        for finding in findings_of(name):
-            others = [other.undo for other in findings_of(name) if other is not finding]
-            report = diagnose_in_vllm(engine, checkpoint, 1, torch.float32, partial(survey_mends.undo, others))
-            assert report.verdict.is_fault, (name, finding.title)
+def test_each_of_several_causes_is_located_on_its_own(engine, monkeypatch):
+    monkeypatch.setattr(module, "VllmEngine", lambda: nullcontext(engine))
+    places = {
+        "flex_olmo/use_configured_final_eps": "model.norm",
+        "ministral3/remove_yarn_gain": "model.layers.0.self_attn",
+        "ministral3/scale_late_queries": "model.layers.0.self_attn",
+        "olmoe/normalise_top_k": "model.layers.0.mlp",
+    }
+    table = survey(list(places), [1])
+    assert table["location"].tolist() == list(places.values())
+    assert set(table["undone"]) == {"rounding noise"}

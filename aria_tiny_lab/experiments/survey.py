@@ -1,0 +1,153 @@
+"""Which of vLLM's architectures compute what transformers computes, at which TP sizes?
+
+Each cell is `check --tiny` on a committed config, with one engine kept for them all. A cell that disagrees is run
+again with its known causes undone, and counts as explained only if that leaves rounding noise. One cause can hide
+another, so an architecture with several has a further config for each, in a folder named for its mend.
+"""
+
+import re
+import tempfile
+import time
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from aria_tiny_lab.diagnosis.check import diagnose_in_vllm, is_fallback
+from aria_tiny_lab.diagnosis.report import Verdict
+from aria_tiny_lab.engines.vllm import VllmEngine
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.experiments import survey_mends
+from aria_tiny_lab.files import DATA
+from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.models.shrink import tiny_checkpoint
+from aria_tiny_lab.progress import progress
+from aria_tiny_lab.provenance import device_name, provenance
+
+CONFIGS = DATA / "survey"
+CONTROL, CANNOT_RUN, UNEXPLAINED = "aria", "cannot run", "unexplained"
+KINDS = ("upstream bug", "deliberate difference", "cannot tell", "ignored option")  # a cell takes the first it has
+_COLUMNS = "architecture tp verdict location cause error vllm_class fallback reason undone kind"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A cause, followed to its source. findings.toml describes the fields."""
+
+    title: str
+    kind: str
+    undo: str
+    code: str
+    story: str
+    published: str
+    places: dict[str, tuple[str, int, str]]
+
+    def config(self, architecture: str) -> str:
+        """The name of the config in which this is the only cause."""
+        return f"{architecture}/{self.undo}" if len(findings_of(architecture)) > 1 else architecture
+
+    def source_line(self, architecture: str) -> str:
+        """The cited line as the installed vLLM has it, read without importing vLLM. Empty if there is none."""
+        file, line, _ = self.places[architecture]
+        path = Path(str(metadata.distribution("vllm").locate_file(f"vllm/model_executor/{file}")))
+        return "".join(path.read_text("utf-8").splitlines()[line - 1 : line]).strip() if path.exists() else ""
+
+
+_KNOWN = tomllib.loads((CONFIGS / "findings.toml").read_text("utf-8"))
+NEWEST: str = _KNOWN["newest"]
+FINDINGS = [Finding(**fields) for fields in _KNOWN["finding"]]
+
+
+def architectures() -> list[str]:
+    return sorted(path.parent.name for path in CONFIGS.glob("*/config.json"))
+
+
+def single_causes() -> list[str]:
+    """The further configs, such as "olmoe/clip_qkv"."""
+    return sorted(path.parent.relative_to(CONFIGS).as_posix() for path in CONFIGS.glob("*/*/config.json"))
+
+
+def findings_of(name: str) -> list[Finding]:
+    architecture, _, only = name.partition("/")
+    return [finding for finding in FINDINGS if architecture in finding.places and only in ("", finding.undo)]
+
+
+@contextmanager
+def _small_and_quiet() -> Iterator[None]:
+    """On models this small a thread pool only spins, and transformers would draw a bar for each of them."""
+    from transformers import logging
+
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        restore.callback(logging.set_verbosity, logging.get_verbosity())
+        if logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+        torch.set_num_threads(1)
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        yield
+
+
+def _reason(error: LabError) -> str:
+    """Without the log's path, or the number of whichever rank spoke first."""
+    return re.sub(r"^Rank \d+ failed: ", "", str(error).partition("\n")[0])
+
+
+def _cell(engine: VllmEngine, checkpoint: Checkpoint, tp: int, known: list[Finding]) -> dict[str, Any]:
+    try:
+        report = diagnose_in_vllm(engine, checkpoint, tp, torch.float32)
+    except LabError as error:
+        return {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
+    ran, faults = report.provenance["vllm_class"], report.table[report.table["status"] == "fault"]
+    cell = {"verdict": str(report.verdict), "location": report.location, "cause": report.cause}
+    cell |= {"vllm_class": ran, "fallback": is_fallback(ran)}
+    cell |= {"error": faults["error"].iloc[0] if len(faults) else report.table["error"].max()}
+    if report.verdict is Verdict.NOISE:
+        return cell | {"kind": str(Verdict.NOISE)}
+    if known:
+        change = partial(survey_mends.undo, [finding.undo for finding in known])
+        try:
+            cell["undone"] = str(diagnose_in_vllm(engine, checkpoint, tp, torch.float32, change).verdict)
+        except LabError as error:
+            cell |= {"undone": CANNOT_RUN, "reason": _reason(error)}
+    explained = cell.get("undone") == Verdict.NOISE
+    return cell | {"kind": min((finding.kind for finding in known), key=KINDS.index) if explained else UNEXPLAINED}
+
+
+def survey(names: Sequence[str] | None = None, tps: Sequence[int] = (1, 2, 4)) -> pd.DataFrame:
+    """One row for each architecture and TP, in float32. `attrs` holds the provenance, notes and the time taken.
+
+    `error` is the relative error at the first faulty place, or the largest anywhere if there is none. `undone` is the
+    verdict with the known causes undone. `kind` sums the cell up, and `reason` says why something could not run.
+    """
+    names = architectures() if names is None else names
+    if unknown := [name for name in names if name not in architectures() + single_causes()]:
+        raise LabError(f"The survey has no config for {unknown[0]!r}. It has: {', '.join(architectures())}.")
+    if not names or not tps or min(tps) < 1:
+        raise LabError("The survey needs at least one architecture, and TP sizes of 1 or more.")
+    rows, start = [], time.monotonic()
+    with _small_and_quiet(), VllmEngine() as engine:
+        engine.host(engine.device(tps[0]))  # it imports vLLM meanwhile
+        for name in (bar := progress(names, "survey", unit="architecture")):
+            bar.set_description(name)
+            with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
+                try:
+                    checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), max(tps), Path(folder))
+                    cells = [_cell(engine, checkpoint, tp, findings_of(name)) for tp in tps]
+                except LabError as error:
+                    cells = [{"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}] * len(tps)
+            rows += [{"architecture": name, "tp": tp} | cell for tp, cell in zip(tps, cells, strict=True)]
+
+    table = pd.DataFrame(rows, columns=_COLUMNS.split())
+    table["fallback"] = table["fallback"].eq(True)
+    devices = " and ".join(sorted({device_name(engine.device(tp)) for tp in tps}))
+    about = provenance(devices, "tiny stand-ins with random weights", "float32", 0, engine.kernels)
+    table.attrs = {"provenance": about, "notes": engine.notes, "seconds": time.monotonic() - start}
+    return table
