@@ -22,12 +22,13 @@ def drift_figure(*tables: pd.DataFrame) -> Figure:
             band = table[table["experiment"] == experiment].groupby("norm", sort=False)[column]
             if style == "o-":
                 ax.fill_between(rows.index, band.min(), band.max(), color=colour, alpha=0.18, lw=0)
-            ax.plot(rows[column], style, color=colour, markersize=4, label=label if ax is left else None)
+            values = rows[column] if style == "o-" else band.max().to_numpy()
+            ax.plot(values, style, color=colour, markersize=4, label=label if ax is left else None)
             every = len(rows) // 6 + 1
             ax.set_xticks(rows.index[::every], rows["norm"][::every])
     if any(table.attrs["comparable"] for table in tables):
         left.plot(published_table()["h_drift_max"], "ks", mfc="none", markersize=10, label="published (vllm#36101)")
-    for style, label in (("o-", "median token"), ("^:", "worst token")):
+    for style, label in (("o-", "median token"), ("^:", "worst token of all seeds")):
         right.plot([], style, color="black", markersize=4, label=label)
     right.legend(frameon=False, fontsize=8, loc="upper left")
     left.set(title="The norms alone", xlabel="norm (layer/place)", ylabel="largest difference in the stream")

@@ -1,0 +1,168 @@
+import json
+import re
+import shutil
+import signal
+
+import pandas as pd
+import pytest
+import support
+from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
+
+from aria_tiny_lab.cli import commands, run
+from aria_tiny_lab.cli.output import Result
+from aria_tiny_lab.cli.parser import build_parser
+from aria_tiny_lab.experiments.drift import published_table
+from aria_tiny_lab.parallel import capacity
+from aria_tiny_lab.parallel.ranks import Host
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        status = run(list(map(str, arguments)))
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def refused(cli, monkeypatch):
+    """The message of a command that exits with 2 before it starts any rank."""
+    monkeypatch.setattr(Host, "__init__", lambda *_: pytest.fail("a process was started"))
+
+    def call(*arguments):
+        status, out, err = cli(*arguments)
+        assert (status, out, len(err.splitlines())) == (2, "", 1), err
+        return err
+
+    return call
+
+
+def test_sweep_gives_json_alone_and_saves_its_data(cli, small_aria, tmp_path, nothing_left):
+    status, out, _ = cli("sweep", "--model", small_aria.folder, "--dtype", "float32", "--json", "--out", tmp_path)
+    found = json.loads(out)
+    rows = pd.DataFrame(found["rows"]).set_index(["variant", "tp"])
+    assert status == 0 and rows.loc["fixed"].index.tolist() == [1, 2, 4] and "TP=8 does not divide" in found["notes"][0]
+    assert rows.loc["fixed", "kl"].max() < 1e-5 < rows.loc[("released", 2), "kl"] < rows.loc[("released", 4), "kl"]
+    assert rows.loc["fixed", "text"].nunique() == 1 and (rows.loc["fixed", "top1_agreement"] == 1).all()
+    assert {"versions", "device", "model", "dtype", "seed", "kernels"} <= found["provenance"].keys()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["sweep.json", "sweep.png", "sweep_rows.csv"]
+
+
+def test_drift_computes_the_published_cells(cli, tmp_path):
+    status, out, _ = cli("drift", "--kernel", "truncate", "--published-input", "--json", "--out", tmp_path)
+    found = json.loads(out)
+    assert status == 0 and pd.DataFrame(found["rows"]).round(6).equals(published_table())
+    assert found["provenance"]["kernels"]["truncate"] == "emulated" and len(found["model_rows"]) == 5
+    assert (tmp_path / "drift.png").stat().st_size > 10_000
+
+
+def test_doctor_fingerprints_real_kernels_and_says_how_to_get_the_rest(cli):
+    status, out, _ = cli("doctor", "--json")
+    kernels = json.loads(out)["kernels"]
+    assert status == 0 and kernels["torch"]["plain"]["rounding"] == "nearest-even"
+    assert kernels["aiter"]["available"] or "github.com/ROCm/aiter" in kernels["aiter"]["reason"]
+
+
+def test_model_prints_the_folder_alone(cli, small_aria):
+    assert cli("model", small_aria.folder)[:2] == (0, f"{small_aria.folder}\n")
+
+
+@pytest.mark.parametrize(("shift", "status"), [(0, 0), (0.0123, 3), (2.1, 1)])
+def test_the_exit_status_is_the_verdict(cli, tmp_path, shift, status):
+    for name, value in (("a", -0.37), ("b", -0.37 - shift)):
+        logprobs = {"tokens": ["x"] * 9, "token_logprobs": [value] * 9, "top_logprobs": [{"y": -3.21, "z": -4.9}] * 9}
+        (tmp_path / name).write_text(json.dumps({"choices": [{"logprobs": logprobs}]}))
+    code, out, _ = cli("compare", tmp_path / "a", tmp_path / "b", "--json", "--out", tmp_path / "out")
+    assert code == status and {"verdict", "location", "cause", "provenance"} <= json.loads(out).keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("sweep --tp 3", "TP=3 does not divide tiny-aria. These sizes do: 1, 2, 4, 8"),
+        ("sweep --tp 0", "TP=0 does not divide"),
+        ("sweep --tp two", "invalid int value"),
+        ("sweep --model tiny-mixtral", "Use --engine vllm"),
+        ("sweep --model ./nowhere", "is not a folder"),
+        ("sweep --text nowhere.txt", "Cannot read nowhere.txt"),
+        ("sweep --engine-arg seed=1", "Add --engine vllm"),
+        ("sweep --out README.md/below", "Cannot save into"),
+        ("drift --kernel fast", "Unknown kernel"),
+        ("drift --model tiny-aria --published-input", "1024 wide"),
+        ("model tiny-mixtral --shared-fraction 0.5", "for tiny-aria alone"),
+        ("compare http://127.0.0.1 b.json", "not one of each"),
+    ],
+)
+def test_bad_arguments(refused, monkeypatch, arguments, message):
+    monkeypatch.chdir(support.ROOT)
+    assert message in refused(*arguments.split())
+
+
+def test_an_unreachable_model(refused, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "Cannot get the model 'nobody/nothing'" in refused("model", "nobody/nothing")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [(" \n", "text is empty"), ("word " * 5000, "too long")], ids=["0", "5000"]
+)
+def test_an_empty_or_overlong_text(refused, tmp_path, text, message):
+    (tmp_path / "t").write_text(text)
+    assert message in refused("sweep", "--text", tmp_path / "t")
+
+
+@pytest.mark.parametrize("damage", ["cut short", "deleted", "a weight gone", "config"])
+def test_a_damaged_checkpoint(refused, small_aria, tmp_path, damage):
+    file = shutil.copytree(small_aria.folder, tmp_path / "m") / "model-1.safetensors"
+    if damage == "cut short":
+        file.write_bytes(file.read_bytes()[:-100])
+    elif damage == "deleted":
+        file.unlink()
+    elif damage == "config":
+        file.with_name("config.json").write_text("{")
+    else:
+        tensors = load_file(small_aria.folder / file.name)
+        del tensors[next(name for name in tensors if name.startswith("language_model"))]
+        save_file(tensors, file)
+    assert re.search("damaged|Cannot read .*config.json", refused("sweep", "--model", file.parent, "--tp", 2))
+
+
+def test_too_little_memory(refused, monkeypatch):
+    monkeypatch.setattr(capacity, "free_memory", lambda: 2**29)
+    monkeypatch.setattr("aria_tiny_lab.provenance.gpu_count", lambda: 0)
+    assert re.search(r"TP=4 needs about .* and 0.5 GiB is free", refused("sweep", "--tp", 4))
+
+
+def test_a_crash_never_looks_like_a_verdict(cli, monkeypatch):
+    monkeypatch.setattr(commands, "check", lambda options: 1 / 0)
+    status, _, err = cli("check", "any")
+    assert status == 2 and "ZeroDivisionError" in err and "Traceback" not in err
+
+
+def test_a_models_text_stays_text_in_terminals_and_spreadsheets(cli, monkeypatch, tmp_path):
+    rows = pd.DataFrame({"text": [" =1+1", "\x1b[2J"], "kl": [float("nan"), -1.0]})
+    monkeypatch.setattr(commands, "sweep", lambda options: Result(["\x1b[2J"], {"rows": rows}))
+    assert cli("sweep", "--out", tmp_path)[1] == "\\x1b[2J\n"
+    assert (tmp_path / "sweep_rows.csv").read_text() == "text,kl\n' =1+1,\n\\x1b[2J,-1.0\n"
+    assert json.loads((tmp_path / "sweep.json").read_text())["rows"][0]["kl"] is None
+
+
+@pytest.mark.parametrize(("how", "status"), [("ctrl-c", 130), ("kill the command", -9), ("kill a rank", 2)])
+def test_a_stopped_sweep_leaves_nothing(small_aria, nothing_left, how, status):
+    command = support.launch("sweep", "--model", small_aria.folder, "--tp", 2, "--new-tokens", 4, "--tp", 4)
+    assert support.eventually(lambda: len(support.started()) >= 4, 120)
+    if how == "kill a rank":
+        max(support.started(), key=lambda process: (len(process.parents()), process.pid)).kill()
+    else:
+        command.send_signal(signal.SIGINT if how == "ctrl-c" else signal.SIGKILL)
+    out, err = command.communicate()
+    assert (command.returncode, out) == (status, "") and "Traceback" not in err
+    assert bool(re.search(r"Rank \d was killed", err)) == (how == "kill a rank")
+
+
+def test_every_option_is_in_the_reference():
+    page, parsers = (support.ROOT / "book/commands.md").read_text(), build_parser()._actions[-1].choices
+    names = {name for parser in parsers.values() for action in parser._actions for name in action.option_strings}
+    assert [name for name in [*parsers, *names - {"-h", "--help"}] if name not in page] == []

@@ -1,0 +1,56 @@
+import os
+import tempfile
+from pathlib import Path
+
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # tests run beside their own rank processes
+
+import hypothesis
+import pytest
+import support
+
+from aria_tiny_lab.engines.lab import LabEngine
+from aria_tiny_lab.engines.vllm import why_not
+from aria_tiny_lab.kernels.rms_norm import find_kernel
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.provenance import gpu_count
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+HAVE = {
+    "gpu": gpu_count,
+    "aiter": lambda: find_kernel("aiter"),
+    "vllm": lambda: not why_not(),
+    "triton": lambda: find_kernel("triton"),
+}
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        if marker.name in HAVE and not HAVE[marker.name]():
+            pytest.skip(f"needs {marker.name}")
+
+
+@pytest.fixture(scope="session")
+def small_aria(tmp_path_factory):
+    return resolve(support.write_small_aria(tmp_path_factory.mktemp("small-aria")))
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with LabEngine() as engine:
+        yield engine
+
+
+@pytest.fixture
+def nothing_left(monkeypatch):
+    """Fails the test if a process, a shared-memory segment or a temporary file outlives it. Ports go with processes."""
+    shared = set(Path("/dev/shm").glob("*"))
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", tempfile.gettempdir())  # torch makes it on import, and keeps it
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        monkeypatch.setenv(support.MARK, folder)
+        yield
+        assert support.eventually(lambda: not support.started()), support.started()
+        assert os.listdir(folder) == []
+        assert set(Path("/dev/shm").glob("*")) <= shared

@@ -1,0 +1,50 @@
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import small_model
+
+from aria_tiny_lab import LabError
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.prompts import PASSAGES, PROMPTS
+from aria_tiny_lab.models.tiny_aria import DONOR, tiny_aria
+
+
+@pytest.mark.parametrize("fraction", [1 / 8, 3 / 8])
+@torch.no_grad()
+def test_tiny_aria_computes_what_its_donor_does(fraction):
+    aria = resolve(tiny_aria(fraction))
+    model, ids = aria.load(), torch.tensor([aria.tokenizer.encode(PASSAGES[0])])
+    assert type(model).__name__ == "AriaForConditionalGeneration"
+    assert (model(ids).logits - resolve(DONOR).load()(ids).logits).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("fraction", [0, 0.3, 1])
+def test_the_shared_fraction_is_in_eighths(fraction):
+    with pytest.raises(LabError, match="multiple of 0.125"):
+        tiny_aria(fraction)
+
+
+def test_coherence_is_measured_on_enough_text():
+    assert len(PROMPTS) >= 8
+    assert sum(len(ids) - 1 for ids in resolve("tiny-aria").tokenizer(PASSAGES)["input_ids"]) >= 500
+
+
+def test_tiny_mixtral_has_the_published_size():
+    assert resolve("tiny-mixtral").parameters == 246_961_152
+
+
+def test_a_missing_weight_is_never_left_random(tmp_path):
+    small_model().save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: t.clone() for name, t in tensors.items() if name != "model.norm.weight"}, tmp_path / "new")
+    (tmp_path / "new").replace(tmp_path / "model.safetensors")
+    with pytest.raises(LabError, match="missing or misshapen, such as model.norm.weight"):
+        resolve(tmp_path).load()
+
+
+def test_pickled_weights_are_never_loaded(tmp_path):
+    model = small_model()
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(LabError, match="Pickled weights are never loaded"):
+        resolve(tmp_path).load()

@@ -1,0 +1,101 @@
+"""What several test files share. Rank processes import it too."""
+
+import copy
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import save_file
+
+from aria_tiny_lab.parallel.collectives import Group
+
+ROOT = Path(__file__).parent.parent
+MARK = "ARIA_LAB_TEST_MARK"
+
+
+def write_small_aria(folder):
+    """The real Aria's proportions: 20 heads, 64 experts, top 6, 2 shared, and bfloat16 weights in several files."""
+    from transformers import AriaConfig
+
+    from aria_tiny_lab.models.aria_layout import text_shapes
+    from aria_tiny_lab.models.tiny_aria import aria_config, vision_weights
+
+    sizes = dict(vocab_size=512, hidden_size=160, intermediate_size=104, num_hidden_layers=2, head_dim=8)
+    moe = dict(moe_num_experts=64, moe_topk=6, moe_num_shared_experts=2)
+    config = aria_config(**sizes, **moe, num_attention_heads=20, num_key_value_heads=20) | {"dtype": "bfloat16"}
+    generator, tensors = torch.Generator().manual_seed(0), vision_weights(config)
+    for name, shape in text_shapes(AriaConfig(**copy.deepcopy(config)).text_config).items():
+        tensors[name] = 0.08 * torch.randn(shape, generator=generator) + (len(shape) == 1)
+    files = {name: f"model-{index % 3}.safetensors" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        part = {name: tensor.bfloat16() for name, tensor in tensors.items() if files[name] == file}
+        save_file(part, folder / file, {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def small_model(kind="llama", dtype=torch.float32, seed=0, **changes):
+    from transformers import AutoConfig
+
+    from aria_tiny_lab.models.shrink import random_model
+
+    sizes = dict(vocab_size=200, hidden_size=64, num_hidden_layers=2, bos_token_id=1, eos_token_id=2, pad_token_id=0)
+    if kind != "mamba":
+        sizes |= dict(intermediate_size=96, num_attention_heads=4, num_key_value_heads=2)
+    return random_model(AutoConfig.for_model(kind, **sizes | changes), seed).to(dtype)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def started():
+    """The live processes that this test began, however far they have moved from their parent."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(MARK) == os.environ[MARK]:
+                found += [process, *process.children(recursive=True)]  # vLLM's process titles overwrite the environment
+    return list(set(found))
+
+
+def launch(*arguments):
+    """`aria-lab` in a process of its own, which takes Ctrl-C even if pytest runs in the background."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "aria_tiny_lab", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+
+
+class Unruly:
+    """Rank 1 misbehaves on request, while the others wait for it in a collective."""
+
+    def __init__(self, rank, place):
+        self.group = Group(rank, place)
+
+    def act(self, how):
+        self.group.all_reduce(torch.ones(3), "agreed")
+        if self.group.rank == 1:
+            if how == "raise":
+                raise KeyError("no such expert")
+            if how == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if how == "skip":
+                return None
+            if how == "sleep":
+                time.sleep(600)
+        return self.group.all_reduce(torch.ones(5), "disputed").tolist()

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from support import ROOT, small_model
+
+from aria_tiny_lab import LabError, Trace, diagnose, record
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.prompts import random_tokens
+
+IDS = random_tokens(200, 2, 10)
+
+
+def hooks(model):
+    return sum(len(module._forward_hooks) + len(module._forward_pre_hooks) for module in model.modules())
+
+
+@pytest.fixture
+def saved(tmp_path):
+    record(small_model(), IDS).save(tmp_path / "run.safetensors")
+    return tmp_path / "run.safetensors"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_saved_trace_comes_back_whole(tmp_path, dtype):
+    model = small_model("mixtral", dtype)
+    trace = record(model, IDS, decode_steps=2)
+    trace.save(tmp_path / "t")
+    loaded = Trace.load(tmp_path / "t")
+    assert (loaded.dtype, loaded.provenance, list(loaded._tensors)) == (dtype, trace.provenance, list(trace._tensors))
+    assert all(torch.equal(loaded._tensors[key], tensor) for key, tensor in trace._tensors.items())
+    assert diagnose(model, loaded).table.equals(diagnose(model, trace).table)
+    assert [path.name for path in tmp_path.iterdir()] == ["t"]
+
+
+def test_a_version_1_file_still_opens_and_is_judged_as_before():
+    """Recorded from the model beside it, with the MLP's output multiplied by 1.5. Never record it again."""
+    report = diagnose(resolve(ROOT / "tests/data/model").load(), Trace.load(ROOT / "tests/data/trace-v1.safetensors"))
+    assert (report.verdict, report.location) == ("logic bug", "model.layers.0.mlp") and "1.50" in report.cause
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda raw: raw[: len(raw) // 2], lambda raw: raw[:-1] + bytes([raw[-1] ^ 1]), lambda raw: b""]
+)
+def test_a_damaged_file_is_refused(saved, damage):
+    saved.write_bytes(damage(saved.read_bytes()))
+    with pytest.raises(LabError, match="damaged"):
+        Trace.load(saved)
+
+
+@pytest.mark.parametrize(("change", "message"), [({"version": "2"}, "newer"), ({"format": "pt"}, "not a trace")])
+def test_another_format_is_refused(saved, change, message):
+    with safe_open(saved, "pt") as file:
+        save_file(load_file(saved), saved.with_name("other"), file.metadata() | change)
+    with pytest.raises(LabError, match=message):
+        Trace.load(saved.with_name("other"))
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"hidden_size": 32}, {"kind": "qwen2"}])
+def test_a_trace_from_another_model_is_refused(saved, other):
+    with pytest.raises(LabError, match="another model"):
+        diagnose(small_model(**other), Trace.load(saved))
+
+
+def test_record_removes_its_hooks_when_the_model_raises():
+    model = small_model().train()
+    model(IDS)  # transformers may add hooks of its own on the first call
+    before, model.model.layers[1].mlp.forward = hooks(model), lambda x: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        record(model, IDS)
+    assert hooks(model) == before and model.training
+
+
+@pytest.mark.parametrize(
+    ("ids", "options"),
+    [(IDS[0], {}), (IDS.float(), {}), (IDS + 200, {}), (IDS, {"decode_steps": -1}), (IDS, {"attention_mask": IDS[:1]})],
+)
+def test_bad_input_is_named(ids, options):
+    with pytest.raises(LabError, match=next(iter(options), "input_ids")):
+        record(small_model(), ids, **options)
+
+
+def test_an_output_is_found_by_its_modules_name():
+    model = small_model()
+    trace = record(model, IDS)
+    assert torch.equal(trace.output("model.embed_tokens"), model.model.embed_tokens(IDS))
+    with pytest.raises(LabError, match="no output of 'nowhere'"):
+        trace.output("nowhere")
