@@ -96,7 +96,7 @@ class _Forcing:
         rows: Any = self.rows(ours), self.rows(theirs.to(ours.device).reshape(*ours.shape[:-1], -1))
         branches = {name: self.rows(b) for name, b in self.frames[-1][1].items() if b.numel() == ours.numel()}
         usable = {name: b for name, b in branches.items() if b is not None and b.shape == rows[0].shape}
-        self.observe(Point(key, place, what, *rows, usable, list(self.choices), **more))
+        self.observe(Point(key, place, what, rows[0], rows[1], usable, list(self.choices), **more))
 
     def force(self, ours: Tensor, theirs: Tensor) -> Tensor:
         new = theirs.to(ours.device, ours.dtype, copy=True).reshape(ours.shape)

@@ -28,7 +28,7 @@ if os.environ.get(SWITCH) == "1":
     for module in ("v1.engine.core", "v1.core.sched.scheduler", "model_executor.models.llama"):
         importlib.import_module(f"vllm.{module}")
     # Each rank would read every installed package's entry points three times: a third of a small model's start.
-    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
     for group in ("vllm.general_plugins", "vllm.logits_processors"):
         importlib.metadata.entry_points(group=group)
 

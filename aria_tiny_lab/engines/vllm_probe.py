@@ -141,7 +141,8 @@ class Probe:
 
     def lab_logits(self, prompt: int) -> np.ndarray | None:
         if self.rank:
-            return self._watch.close()
+            self._watch.close()
+            return None
         return self._all_logits(prompt)[: prompt - 1].float().numpy()
 
     def lab_trace(self, ids: list[int], prompt: int, model: dict[str, Any], dtype: str) -> Trace:

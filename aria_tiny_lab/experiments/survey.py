@@ -106,7 +106,7 @@ def _cell(engine: VllmEngine, checkpoint: Checkpoint, tp: int, known: list[Findi
     except LabError as error:
         return {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
     ran, faults = report.provenance["vllm_class"], report.table[report.table["status"] == "fault"]
-    cell = {"verdict": str(report.verdict), "location": report.location, "cause": report.cause}
+    cell: dict[str, Any] = {"verdict": str(report.verdict), "location": report.location, "cause": report.cause}
     cell |= {"vllm_class": ran, "fallback": is_fallback(ran)}
     cell |= {"error": faults["error"].iloc[0] if len(faults) else report.table["error"].max()}
     if report.verdict is Verdict.NOISE:

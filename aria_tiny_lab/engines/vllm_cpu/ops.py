@@ -44,7 +44,7 @@ def attention(
     """Paged attention, in float32 inside as fused kernels are. `s_aux` holds each head's attention sink."""
     if not causal or dynamic_causal is not None:
         raise NotImplementedError("The lab's CPU plugin implements only causal attention.")
-    starts, (_, kv_heads, block_size, _) = query_start_loc.tolist(), key_cache.shape
+    starts, (kv_heads, block_size) = query_start_loc.tolist(), key_cache.shape[1:3]
     for request, length in enumerate(seq_lens.tolist()):
         rows = slice(starts[request], starts[request + 1])
         blocks = block_table[request, : -(-length // block_size)].long()
