@@ -1,4 +1,4 @@
-"""The look that every figure shares, and a figure as HTML. Figures are drawn on white, which both themes show as a card."""
+"""The look that every figure shares, and a figure as HTML. Figures are white, so both themes show them as cards."""
 
 import base64
 import html

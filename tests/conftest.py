@@ -53,4 +53,4 @@ def nothing_left(monkeypatch):
         yield
         assert support.eventually(lambda: not support.started()), support.started()
         assert os.listdir(folder) == []
-        assert set(Path("/dev/shm").glob("*")) <= shared
+        assert set(Path("/dev/shm").glob("*")) - support.mapped_files() <= shared

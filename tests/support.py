@@ -70,6 +70,15 @@ def started():
     return list(set(found))
 
 
+def mapped_files():
+    """What live processes have mapped, which is how another program's shared memory is told from a leak."""
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, AttributeError):
+            found |= {Path(region.path) for region in process.memory_maps()}
+    return found
+
+
 def launch(*arguments):
     """`aria-lab` in a process of its own, which takes Ctrl-C even if pytest runs in the background."""
     return subprocess.Popen(

@@ -5,6 +5,9 @@ import time
 from argparse import Namespace
 from typing import NoReturn
 
+import transformers
+from huggingface_hub import utils as hub_utils
+
 from aria_tiny_lab.cli.doctor import examine_machine
 from aria_tiny_lab.cli.output import Result, columns, deliver
 from aria_tiny_lab.diagnosis.check import check as check_model
@@ -36,6 +39,14 @@ def _divisible(engine: Engine, name: str, tps: list[int]) -> Checkpoint:
     for tp in tps:
         require_division(name, tp, sizes)
     return resolve(name)
+
+
+def quiet_loading() -> None:
+    """transformers leaves a bar on the screen for every load. The hub's bars stay, since downloads are long."""
+    was_off = hub_utils.are_progress_bars_disabled()
+    transformers.logging.disable_progress_bar()
+    if not was_off:
+        hub_utils.enable_progress_bars()
 
 
 def doctor(options: Namespace) -> Result:
@@ -108,7 +119,8 @@ def serve(options: Namespace) -> NoReturn:
         with engine.serve(checkpoint, options.tp, dtype, options.fixed, options.port) as server:
             body = json.dumps({"prompt": PROMPTS[0], "max_tokens": 30, "temperature": 0})
             lines = [
-                f"Serving {checkpoint.label} at TP={options.tp}{', fixed,' * options.fixed} on {server.url}. Ctrl-C stops it. Try:",
+                f"Serving {checkpoint.label} at TP={options.tp}{', fixed,' * options.fixed} on {server.url}.",
+                "Ctrl-C stops it. Try:",
                 f"curl {server.url}/v1/completions -H 'Content-Type: application/json' -d '{body}'",
                 *engine.notes,
             ]

@@ -55,12 +55,9 @@ def _overflow(e: Evidence) -> Found:
         yield Verdict.LOGIC, f"{bad} values are NaN, though the exact ones reach only {largest:.3g}."
     if largest > _FLOAT16_MAX >= e.theirs.abs().max() > 0.98 * _FLOAT16_MAX:
         yield Verdict.PRECISION, f"overflow: values that reach {largest:.3g} are clamped to float16's range."
-    if e.point.norm_input is not None and e.wrong.any() and not e.theirs[e.wrong].any():
-        if (e.pick(e.point.norm_input)[e.wrong].square().sum(-1) > _FLOAT16_MAX).all():
-            yield (
-                Verdict.PRECISION,
-                f"overflow: {int(e.wrong.sum())} tokens are zeroed, as their squares exceed float16's range.",
-            )
+    source, zeroed = e.point.norm_input, 0 if e.theirs[e.wrong].any() else int(e.wrong.sum())
+    if source is not None and zeroed and (e.pick(source)[e.wrong].square().sum(-1) > _FLOAT16_MAX).all():
+        yield Verdict.PRECISION, f"overflow: {zeroed} tokens are zeroed, as their squares exceed float16's range."
 
 
 def _routing(e: Evidence) -> Found:

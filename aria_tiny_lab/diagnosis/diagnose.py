@@ -36,7 +36,8 @@ def _require_same_model(reference: Any, trace: Trace) -> None:
     for key, ours in identity(reference.config).items():
         if ours != trace._model.get(key):
             raise LabError(
-                f"The trace is from another model: its {key} is {trace._model.get(key)!r}, and the reference's is {ours!r}."
+                f"The trace is from another model: its {key} is {trace._model.get(key)!r}, "
+                f"and the reference's is {ours!r}."
             )
     if trace.input_ids.max() >= len(embedding):
         raise LabError("The trace is from another model: it has tokens beyond the reference's vocabulary.")
@@ -46,7 +47,8 @@ def _require_same_model(reference: Any, trace: Trace) -> None:
     coarser = torch.finfo(embedding.dtype).eps > torch.finfo(trace.dtype).eps
     if coarser and sum(gap > 1e-4 for gap in gaps) > len(gaps) / 2:
         raise LabError(
-            f"The reference's weights were rounded to {dtype_name(embedding.dtype)}, and the trace's were not. Load it in float32."
+            f"The reference's weights were rounded to {dtype_name(embedding.dtype)}, and the trace's were not. "
+            "Load it in float32."
         )
 
 
@@ -91,11 +93,11 @@ class _Judge:
     def _settle(self, stream: Evidence) -> None:
         """An engine's branch that differs grossly, and leaves the stream right, is only cut at another boundary."""
         for e, row in self.pending:
-            if not e.point.forced and stream.status != "fault" and e.error > 0.1:
-                if (stream.errors * stream.size).median() < 0.1 * (e.errors * e.size).median():
-                    row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
-                    continue
-            self.first = self.first or e
+            gross = not e.point.forced and stream.status != "fault" and e.error > 0.1
+            if gross and (stream.errors * stream.size).median() < 0.1 * (e.errors * e.size).median():
+                row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
+            else:
+                self.first = self.first or e
         self.pending.clear()
 
 
@@ -120,7 +122,8 @@ def _sensitivity(table: pd.DataFrame) -> str:
     worst = table.loc[table["floor"].idxmax()]
     return (
         f"In a typical module it would have seen a gain of {percent(table['gain_limit'].median())}, or any other error "
-        f"of {percent(TOO_LARGE * table['floor'].median())}; at {worst['place']}, the noisiest, {percent(TOO_LARGE * worst['floor'])}."
+        f"of {percent(TOO_LARGE * table['floor'].median())}; "
+        f"at {worst['place']}, the noisiest, {percent(TOO_LARGE * worst['floor'])}."
     )
 
 
@@ -139,7 +142,7 @@ def diagnose(reference: Any, trace: Trace) -> Report:
             f"Judged only through what follows them, since the engine's modules differ: {', '.join(unpaired)}."
         )
     if tied := table["tied_tokens"].max():
-        notes.append(f"At a router, up to {tied} tokens were set aside: rounding could have changed their experts.")
+        notes.append(f"Tokens set aside at a router, since rounding could have changed their experts: up to {tied}.")
 
     if e := judge.first:
         fits = causes(
@@ -155,8 +158,8 @@ def diagnose(reference: Any, trace: Trace) -> Report:
         return Report(verdict, e.point.place, cause, [found, *notes], table, dict(trace.provenance))
 
     doubts = [
-        f"At {row.place} the error is {percent(row.error)} and the noise floor {percent(row.floor)}: too close to call. "
-        "Record more tokens, or in float32."
+        f"At {row.place} the error is {percent(row.error)} and the noise floor {percent(row.floor)}: "
+        "too close to call. Record more tokens, or in float32."
         for row in table[table["status"] == "doubtful"].head(1).itertuples()
     ]
     if table["gain_limit"].count() < 3:

@@ -119,14 +119,14 @@ class Evidence:
         gain, honest = self.gain, self.honest_gains.mean().item()
         if not (-0.95 * eps < gain < min(-0.2 * eps, honest - 0.15 * eps) and -gain > self.gain_noise):
             return False
-        if self.error > 1.5 * eps or abs(honest) > 0.1 * eps:
+        if eps <= _LEAST_EPS or self.error > 1.5 * eps or abs(honest) > 0.1 * eps:
             return False
         nonzero = self.exact.abs() > 0.1 * self.size[:, None] / self.exact.shape[-1] ** 0.5
         exact = self.exact[nonzero]
         loss, low = 1 - self.theirs[nonzero] / exact, exact.frexp().mantissa.abs() < 0.5**0.5
         if gain < -0.5 * eps and loss[low].mean() < 1.1 * loss[~low].mean():
             return False
-        return self.point.norm_input is not None or (loss > 0).sum() > 0.9 * (loss != 0).sum()
+        return self.point.norm_input is not None or bool((loss > 0).sum() > 0.9 * (loss != 0).sum())
 
     @cached_property
     def status(self) -> str:

@@ -69,7 +69,8 @@ def running_in(
     In an `exact` pass everything is `dtype`. Otherwise whatever the candidate keeps in float32 stays so.
     """
     embedding = model.get_input_embeddings().weight
-    parameters, routes, autocast = dict(model.named_parameters()), {}, False
+    parameters, autocast = dict(model.named_parameters()), False
+    routes: dict[int, tuple[torch.dtype, ...]] = {}
     for name, tensor in itertools.chain(parameters.items(), model.named_buffers()):
         if tensor.is_floating_point():
             usual = trace.dtype if name in parameters and tensor.dtype == embedding.dtype else tensor.dtype

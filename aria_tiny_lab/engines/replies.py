@@ -86,10 +86,13 @@ def parse(body: Any, source: str) -> list[Reply]:
     try:
         for choice in sorted(body["choices"], key=lambda choice: choice.get("index", 0)):
             holder = choice if choice.get("prompt_logprobs") else body
-            if holder.get("prompt_logprobs"):
-                replies.append(_from_prompt(holder["prompt_logprobs"], holder.get("prompt_token_ids")))
-            if choice.get("logprobs"):
-                replies.append(_from_choice(choice["logprobs"]))
+            prompt = holder.get("prompt_logprobs") or []
+            own = [_from_choice(choice["logprobs"])] if choice.get("logprobs") else []
+            if own and own[0].tokens and not own[0].logprobs[0]:  # an echo, which holds the prompt already
+                own[0].given = len(prompt)
+            elif prompt:
+                replies.append(_from_prompt(prompt, holder.get("prompt_token_ids")))
+            replies += own
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise LabError(f"{source} has malformed logprobs ({one_line(error)}).") from error
     if not any(at for reply in replies for at in reply.logprobs):

@@ -25,13 +25,13 @@ PLACE, FIXED = "ARIA_LAB_PLACE", "ARIA_LAB_FIXED"  # the ranks' shared folder; w
 _OWN_PROVIDERS = {"aiter": "aiter", "vllm": "vllm_c"}
 
 
-def _logged(log: Log, op: str, collective: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _logged(log: Log, names: dict[int, str], op: str, collective: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def logged(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         frame: Any = sys._getframe(1)
         while frame.f_globals["__name__"].startswith("vllm.distributed"):
             frame = frame.f_back
         caller = frame.f_locals.get("self")
-        module = getattr(caller, "prefix", None) or getattr(caller, "layer_name", None) or type(caller).__name__
+        module = names.get(id(caller)) or getattr(caller, "layer_name", None) or type(caller).__name__
         log.add(op, module, tensor.numel(), frame.f_code.co_qualname)
         return collective(tensor, *args, **kwargs)
 
@@ -59,8 +59,9 @@ class Probe:
         group = get_tp_group()
         if PLACE in os.environ and self._eager and group.world_size > 1:
             log = Log(Path(os.environ[PLACE]), self.rank)
+            names = {id(module): name for name, module in self.get_model().named_modules()}
             for op in ("all_reduce", "all_gather"):
-                setattr(group, op, _logged(log, op, getattr(group, op)))
+                setattr(group, op, _logged(log, names, op, getattr(group, op)))
 
     def lab_set_fixed(self, fixed: bool) -> bool:
         """Upstream's fix, on the live model. It only ever undoes itself, so a vLLM without the bug never gains it."""

@@ -40,7 +40,7 @@ def _usual_checks(reference: Any, trace: Trace) -> dict[str, Any]:
 
 
 def _one_run(case: Case, model: Any, layer: int, ids: Tensor, ranks: Ranks) -> dict[str, Any] | None:
-    results = ranks.call("run", case.name, layer, ids) if case.parallel else [case.run(model, layer, ids)]
+    results: list[Any] = ranks.call("run", case.name, layer, ids) if case.parallel else [case.run(model, layer, ids)]
     if results[0] is None:
         return None
     trace, place = merge_ranks([trace for trace, _ in results]), results[0][1]
@@ -90,4 +90,6 @@ def scores(runs: pd.DataFrame) -> pd.DataFrame:
         "vLLM's top-5 rule": runs["top5_alarm"],
     }
     columns = f"faults flagged (of {faulty.sum()})", f"false alarms (of {(~faulty).sum()})"
-    return pd.DataFrame([(a[faulty].sum(), a[~faulty].sum()) for a in alarms.values()], list(alarms), columns)
+    return pd.DataFrame(
+        [(a[faulty].sum(), a[~faulty].sum()) for a in alarms.values()], pd.Index(alarms, name="check"), columns
+    )

@@ -26,7 +26,7 @@ def _per_token(logprobs: Tensor, baseline: Tensor, ids: list[int]) -> Tensor:
 
 
 def _summary(per_token: Tensor) -> dict[str, float]:
-    summary = {}
+    summary: dict[str, float] = {}
     for name, values in zip(("perplexity", "top1_agreement", "kl"), per_token, strict=True):
         blocks = torch.stack([block.mean() for block in values.tensor_split(min(_BLOCKS, len(values)))])
         figures = torch.stack([values.mean(), blocks.min(), blocks.max()])

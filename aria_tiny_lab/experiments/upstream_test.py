@@ -19,10 +19,10 @@ from aria_tiny_lab.diagnosis.top5 import TOP, greedy_replies, passes_top5
 from aria_tiny_lab.faults.places import Target
 from aria_tiny_lab.kernels.rms_norm import get_kernel
 from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.prompts import PASSAGES
-from aria_tiny_lab.models.tiny_aria import DONOR
 from aria_tiny_lab.models.norms import swapped_norms
 from aria_tiny_lab.models.products import Float32Products
+from aria_tiny_lab.models.prompts import PASSAGES
+from aria_tiny_lab.models.tiny_aria import DONOR
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 8, 12, 32  # one run of the test
 

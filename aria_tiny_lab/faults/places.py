@@ -15,7 +15,8 @@ class Target:
     """One layer of a model."""
 
     def __init__(self, model: Any, index: int) -> None:
-        self.model, self.layers = model, layer_list(model)[1]
+        self.model = model
+        self.layers: Any = layer_list(model)[1]
         self.layer = self.layers[index]
 
     def part(self, path: str) -> Any:

@@ -68,7 +68,7 @@ class Checkpoint:
         files = hub.weight_files(self.folder)
         if not files:
             raise LabError(f"{self.name} has no .safetensors weights. Pickled weights are never loaded: convert them.")
-        shapes = {}
+        shapes: dict[str, tuple[int, ...]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as opened:

@@ -23,7 +23,8 @@ def stream_norms(model: Any) -> dict[str, Any]:
     kind = model.config.get_text_config().model_type
     if kind not in _LLAMA_WIRED:
         raise LabError(f"Norms can be swapped in {', '.join(_LLAMA_WIRED)} models, and this one is {kind}.")
-    decoder, norms = model.get_decoder(), {}
+    decoder = model.get_decoder()
+    norms: dict[str, Any] = {}
     for index, layer in enumerate(decoder.layers):
         norms |= {f"{index}/attn": layer.input_layernorm, f"{index}/ffn": layer.post_attention_layernorm}
     return norms | {"final": decoder.norm}

@@ -21,7 +21,7 @@ class Float32Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.linear or kwargs or not (args[0].is_cpu and args[1].dtype == torch.bfloat16):
             return func(*args, **(kwargs or {}))
-        x, weight, bias = (*args, None)[:3]
+        x, weight, bias = args[0], args[1], args[2] if args[2:] else None
         if (key := (weight.data_ptr(), weight.shape)) not in self.wide:
             self.wide[key] = weight, weight.float()  # holding the original keeps its address from being reused
         return F.linear(x.float(), self.wide[key][1], None if bias is None else bias.float()).bfloat16()

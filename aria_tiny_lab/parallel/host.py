@@ -65,11 +65,11 @@ def _serve(host: Connection, rank: int) -> NoReturn:
 def _relay(parent: Connection) -> None:
     ranks: dict[Any, tuple[int, int]] = {}  # connection: rank, process id
     while True:
-        source = wait([parent, *ranks])[0]
+        source: Any = wait([parent, *ranks])[0]
         if source is not parent:
             rank, pid = ranks[source]
             try:
-                reply = source.recv()  # type: ignore[union-attr]
+                reply = source.recv()
             except (EOFError, OSError):
                 del ranks[source]
                 reply = "died", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -131,7 +131,7 @@ class Ranks:
 
     def call(self, method: str | Callable[..., Any], *args: Any) -> list[Any]:
         self.send("send", pickle.dumps((method, args)))
-        answers = {}
+        answers: dict[int | None, Any] = {}
         while len(answers) < self.place.size:
             rank, outcome, payload = self._receive()
             if outcome != "done":

@@ -107,7 +107,8 @@ def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start:
     """A range input over figures that are drawn beforehand, since a published page has no kernel."""
     values = [html.escape(str(value)) for value in frames]
     images = "".join(
-        f'<div data-value="{shown}"{" hidden" * (index != start)}>{image_tag(figure, f"{alt} ({label}: {value})", 100)}</div>'
+        f'<div data-value="{shown}"{" hidden" * (index != start)}>'
+        f"{image_tag(figure, f'{alt} ({label}: {value})', 100)}</div>"
         for index, (shown, (value, figure)) in enumerate(zip(values, frames.items(), strict=True))
     )
     script = (

@@ -18,7 +18,7 @@ _UNBIASED = "The errors are as large as an honest run's, and lean no way."
 _TELLS = {
     "routed scale applied twice": "The error is one fixed multiple of the routed experts' output.",
     "top-k not renormalised": "Each token's expert weights shrink by a factor of its own.",
-    "RoPE channels paired wrongly": "Position 0 is not rotated, so it alone is right.",
+    "RoPE channels paired wrongly": "Position 0 can attend only to itself, so it alone is right.",
     "eps ten times too small": "Each token is scaled a little, and the small ones most: tiny, but a different formula.",
     "positions restart in decoding": "The prefill is right, and every decoded token is wrong.",
     "float16 overflow": "Values beyond 65,504 become infinite, though the formula is right.",

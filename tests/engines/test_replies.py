@@ -36,6 +36,11 @@ def test_an_echoed_completion_has_no_first_entry_and_no_missing_values():
     assert parse(COMPLETION, "x") == [PARSED]
 
 
+def test_a_prompt_that_is_given_in_both_forms_counts_once():
+    both = COMPLETION["choices"][0] | {"prompt_logprobs": [None, {"3": {"logprob": -2.0}}]}
+    assert parse({"choices": [both]}, "x") == [Reply(PARSED.tokens, PARSED.logprobs, given=2)]
+
+
 def test_chat_tokens_that_decode_alike_are_told_apart_by_their_bytes():
     halves = [{"token": "\ufffd", "bytes": [byte], "logprob": value} for byte, value in ((230, -1.0), (231, -2.0))]
     (reply,) = parse({"choices": [{"logprobs": {"content": [halves[0] | {"top_logprobs": halves}]}}]}, "x")
