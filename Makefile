@@ -1,7 +1,9 @@
 # Every target sets up what it needs.
 #   LIGHT=1                  leave out vLLM and Triton; remembered until LIGHT=0
 #   PYTHON=/path/to/python   use that environment instead of .venv, keeping its torch, vLLM and AITER
-RUN := $(or $(PYTHON),.venv/bin/python)
+# Only from the command line: other tools export PYTHON, and that is no request to install into it.
+OWN := $(if $(filter command line,$(origin PYTHON)),$(PYTHON))
+RUN := $(or $(OWN),.venv/bin/python)
 PORT ?= 8000
 
 .PHONY: book test lab serve lint check-site setup
@@ -29,4 +31,4 @@ check-site: book
 	"$(RUN)" -m pytest -m browser tests/site
 
 setup:
-	@"$(or $(PYTHON),python3)" scripts/set_up.py $(if $(PYTHON),--into) --light="$(LIGHT)"
+	@"$(or $(OWN),python3)" scripts/set_up.py $(if $(OWN),--into) --light="$(LIGHT)"

@@ -26,6 +26,8 @@ sphinx:
       - sphinxcontrib.katex
     html_static_path: [book/_static]
     html_css_files: [book.css]
+    html_context:
+      default_mode: auto  # left empty, the theme logs an error on every page
     html_theme_options:
       navbar_persistent: []  # or there are two search boxes
       home_page_in_toc: true

@@ -49,7 +49,7 @@ def install_in_venv(folder: Path, light: bool, scratch: Path) -> bool:
     elif succeeds(*install, "--only-binary", "vllm", "-e", f".[{TOOLS},vllm]"):
         return True
     else:
-        print("vLLM did not install (see above), so it is left out. `rm -r .venv` to try again.", file=sys.stderr)
+        print("vLLM did not install (see above), so it is left out. LIGHT=0 tries again.", file=sys.stderr)
     return succeeds(*install, "-e", f".[{TOOLS}]")
 
 
@@ -74,7 +74,8 @@ def main() -> None:
     if not done:
         sys.exit("Set-up failed: the installer's message above says why.")
     stamp.parent.mkdir(exist_ok=True)
-    stamp.write_text(wanted)
+    without_vllm = not options.into and not light and not any(stamp.parent.glob("lib/*/site-packages/vllm"))
+    stamp.write_text(wanted + " light" * without_vllm)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from aria_tiny_lab.experiments.sweep import sweep as sweep_sizes
 from aria_tiny_lab.files import read_text
 from aria_tiny_lab.kernels.rms_norm import get_kernel
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.models.norms import require_swappable
 from aria_tiny_lab.models.prompts import PROMPTS
 from aria_tiny_lab.models.tiny_aria import tiny_aria
 from aria_tiny_lab.models.tiny_mixtral import tiny_mixtral
@@ -89,6 +90,7 @@ def sweep(options: Namespace) -> Result:
 
 def drift(options: Namespace) -> Result:
     kernel = drifting.aiter_or_emulation() if options.kernel is None else get_kernel(options.kernel)
+    require_swappable(resolve(options.model, weights=False).config)
     table = drifting.drift(resolve(options.model), kernel, options.published_input, options.seed)
     about, chain, whole = (
         table.attrs["provenance"],

@@ -10,14 +10,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.top5 import first_difference
 from aria_tiny_lab.engines import replies
-from aria_tiny_lab.engines.replies import Reply, Token
+from aria_tiny_lab.engines.replies import UNKNOWN, Reply, Token
 from aria_tiny_lab.errors import LabError, one_line
 
 Known = dict[Token, float]
 TOP = 20
 _TRAINED_STEP = 2**-4  # bfloat16's at logits from 8 to 16, which is where trained models put their first choices
+_NAN = "The reference's logprobs hold NaN, so nothing can be judged against them."
 _STEPS = 2.0 ** np.arange(0, -13, -1)
 
 
@@ -73,7 +73,7 @@ def _from_arrays(reference: Any, candidate: Any) -> Iterator[dict[str, Any]]:
     if a.shape != b.shape:
         raise LabError(f"The shapes differ, {list(a.shape)} and {list(b.shape)}. Score the same tokens on both sides.")
     if a.isnan().any():
-        raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
+        raise LabError(_NAN)
     # Logprobs that were themselves rounded to 16 bits hide the logits' grid, but show that 16 bits were used.
     rounded = any(
         torch.equal(side, side.to(dtype).float()) for side in (a, b) for dtype in (torch.bfloat16, torch.half)
@@ -86,7 +86,7 @@ def _from_arrays(reference: Any, candidate: Any) -> Iterator[dict[str, Any]]:
         for position, (ids, ours, theirs, step) in enumerate(zip(*rows, strict=True)):
             row = _measure(dict(zip(ids, ours, strict=True)), dict(zip(ids, theirs, strict=True))) or {}
             row |= {"grid": max(row["grid"], step)} if rounded else {}
-            yield {"sequence": sequence, "position": position, "assumed_step": step} | row
+            yield {"sequence": sequence, "position": position, "assumed_step": step, "sure": True} | row
 
 
 def _as_replies(value: Any, side: str) -> list[Reply] | None:
@@ -98,24 +98,36 @@ def _as_replies(value: Any, side: str) -> list[Reply] | None:
     return [reply for item in items for reply in ([item] if isinstance(item, Reply) else replies.parse(item, side))]
 
 
-def _distinct(known: Known) -> Known:
-    """Parts of a character all decode alike, so a list keyed by text cannot tell them apart."""
-    return {token: value for token, value in known.items() if token != "" and "\ufffd" not in str(token)}
+def _comparable(a: Known, b: Known) -> tuple[Known, Known]:
+    """Without the tokens whose value one side lacks, and the parts of characters, which all decode alike."""
+    lost = {t for known in (a, b) for t, value in known.items() if value == -math.inf or t == "" or "\ufffd" in str(t)}
+    return {t: a[t] for t in a if t not in lost}, {t: b[t] for t in b if t not in lost}
+
+
+def _shared_positions(a: Reply, b: Reply, sequence: int) -> int:
+    if a.tokens and b.tokens and type(a.tokens[-1]) is not type(b.tokens[-1]):
+        raise LabError("One side names tokens by id and the other by text. Send both the same requests.")
+    for at, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=False)):
+        if x != y and UNKNOWN not in (x, y):
+            if at < max(a.given, b.given) or not a.logprobs[at]:
+                raise LabError(f"The two sides scored different texts: sequence {sequence} differs at token {at}.")
+            return at + 1
+    if a.given and b.given and a.given != b.given:
+        raise LabError(f"The two sides scored different texts: sequence {sequence} has {a.given} and {b.given} tokens.")
+    return min(len(a.tokens), len(b.tokens))
 
 
 def _from_replies(ours: list[Reply], theirs: list[Reply]) -> Iterator[dict[str, Any]]:
     if len(ours) != len(theirs):
         raise LabError(f"One side has {len(ours)} sequences and the other {len(theirs)}. Send both the same requests.")
     for sequence, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-        if a.tokens and b.tokens and type(a.tokens[-1]) is not type(b.tokens[-1]):
-            raise LabError("One side names tokens by id and the other by text. Send both the same requests.")
-        parted = first_difference(a, b)
-        if parted is not None and (parted < max(a.given, b.given) or not a.logprobs[parted]):
-            raise LabError(f"The two sides scored different texts: sequence {sequence} differs at token {parted}.")
-        for position, (x, y) in enumerate(
-            zip(a.logprobs[: None if parted is None else parted + 1], b.logprobs, strict=False)
-        ):
-            if (x := _distinct(x)) and (y := _distinct(y)) and (row := _measure(x, y)):
+        for position in range(_shared_positions(a, b, sequence)):
+            x, y = _comparable(a.logprobs[position], b.logprobs[position])
+            if any(map(math.isnan, x.values())):
+                raise LabError(_NAN)
+            if x and y and (row := _measure(x, y)):
+                # In a list keyed by text, a token that decodes like another overwrites it and shortens the list.
+                row["sure"] = len(x) == len(y) or isinstance(a.tokens[position], int)
                 yield {"sequence": sequence, "position": position, "assumed_step": _TRAINED_STEP} | row
 
 

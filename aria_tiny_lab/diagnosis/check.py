@@ -14,7 +14,7 @@ from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.prompts import PASSAGES, own_or_random
-from aria_tiny_lab.models.shrink import tiny_checkpoint
+from aria_tiny_lab.models.shrink import parameter_count, tiny_checkpoint
 from aria_tiny_lab.parallel import capacity
 from aria_tiny_lab.provenance import device_name, dtype_name, parse_dtype, provenance
 from aria_tiny_lab.tracing.trace import Trace
@@ -47,19 +47,27 @@ def is_fallback(vllm_class: str) -> bool:
 
 
 @contextmanager
-def _prepared(engine: VllmEngine, model: str | Path, tp: int, tiny: bool) -> Iterator[tuple[Checkpoint, list[str]]]:
-    """The checkpoint to run, and what it leaves unexercised. Nothing large is fetched for a TP that cannot work."""
+def _prepared(
+    engine: VllmEngine, model: str | Path, tp: int, dtype: torch.dtype | None, tiny: bool
+) -> Iterator[tuple[Checkpoint, torch.dtype, list[str]]]:
+    """The checkpoint to run, its dtype, and what it leaves unexercised. Nothing large is fetched in vain."""
     checkpoint = resolve(model, weights=False)
     capacity.require_division(checkpoint.name, tp, engine.sizes(checkpoint))
+    dtype = dtype or checkpoint.default_dtype(engine.device(tp))
     engine.host(engine.device(tp))  # it imports vLLM meanwhile
     if tiny:
         with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
             small, dropped = tiny_checkpoint(checkpoint, tp, Path(folder))
-            yield small, ["the real weights and sizes (a shrunken stand-in with random weights ran)", *dropped]
+            yield small, dtype, ["the real weights and sizes (a shrunken stand-in with random weights ran)", *dropped]
     elif getattr(checkpoint.config, "quantization_config", None):
         raise LabError(f"{checkpoint.name} is quantised, so it has no exact reference. Check its code with --tiny.")
     else:
-        yield resolve(model), []
+        # The reference is loaded on the CPU once the ranks have gone.
+        need, free = 1.2 * parameter_count(checkpoint.config) * dtype.itemsize + 2**29, capacity.free_memory()
+        if need > free:
+            sizes = f"{need / capacity.GIB:.1f} GiB of memory, and {free / capacity.GIB:.1f} GiB is free"
+            raise LabError(f"{checkpoint.name} needs about {sizes}. Check its code with --tiny.")
+        yield resolve(model), dtype, []
 
 
 def check(
@@ -75,12 +83,9 @@ def check(
     `dtype` defaults to float32 on a CPU and to the checkpoint's own on a GPU. With `tiny`, only config.json is
     fetched, and a shrunken model with random weights is checked. `engine_args` go to `vllm.LLM`.
     """
-    chosen = parse_dtype(dtype_name(dtype) if isinstance(dtype, torch.dtype) else dtype) if dtype else None
-    with VllmEngine(engine_args) as engine, _prepared(engine, model, tp, tiny) as (checkpoint, skipped):
+    asked = parse_dtype(dtype) if dtype else None
+    with VllmEngine(engine_args) as engine, _prepared(engine, model, tp, asked, tiny) as (checkpoint, chosen, skipped):
         device = engine.device(tp)
-        chosen = chosen or checkpoint.default_dtype(device)
-        # The reference is loaded on the CPU once the ranks have gone.
-        capacity.require_memory(checkpoint.name, 1, "cpu", 1.2 * checkpoint.parameters * chosen.itemsize, 2**29)
         report = diagnose_in_vllm(engine, checkpoint, tp, chosen)
         at_tp_1 = report.verdict if tp == 1 else None
         if report.verdict.is_fault and tp > 1:

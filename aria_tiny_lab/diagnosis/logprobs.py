@@ -26,7 +26,7 @@ def _step(table: pd.DataFrame, dtype: torch.dtype | None) -> tuple[float, bool]:
     """The size of 16-bit rounding in nats, and whether either run is known to have used 16 bits."""
     grid, assumed = table["grid"].quantile(0.5, "lower"), table["assumed_step"].median()
     if grid > 0:  # logits near zero have a fine grid, and are no less noisy for that
-        return max(grid, table["spread"].median() * 2**-8), True
+        return max(grid, table["spread"].median() * 2**-8), dtype != torch.float32
     return assumed, dtype is not None and dtype.itemsize == 2
 
 
@@ -39,9 +39,10 @@ def _judge(table: pd.DataFrame, step: float, narrow: bool, dtype: torch.dtype | 
     large, few = errors > LARGE * step, len(table) < _ENOUGH
     if typical > FAULT * step and (not few or typical > 0.6 or not narrow):
         return Verdict.LOGIC, f"{steps}."
-    if (moved := table["gap_moved"].max()) > max(CONFIDENT * step, 4):
+    if (moved := table["gap_moved"][table["sure"]].max()) > max(CONFIDENT * step, 4):
         return Verdict.LOGIC, f"a confident choice is overturned: the gap between two tokens moves by {moved:.2g} nats."
-    if large.any() and (large.mean() > MANY_LARGE and not few or typical <= FLOAT32_NOISE and not narrow):
+    stands_out = typical <= FLOAT32_NOISE and not narrow and (large & table["sure"]).any()
+    if stands_out or large.mean() > MANY_LARGE and not few:
         return Verdict.LOGIC, f"{large.sum()} of {len(table)} positions differ by more than {LARGE * step:.2g} nats."
     if errors.max() <= FLOAT32_NOISE:
         return Verdict.NOISE, f"no position differs by more than {errors.max():.2g} nats."
@@ -51,7 +52,7 @@ def _judge(table: pd.DataFrame, step: float, narrow: bool, dtype: torch.dtype | 
         return Verdict.INCONCLUSIVE, f"{size}: too much for float32, and fine for 16 bits. Say which dtype ran."
     if few:
         return Verdict.INCONCLUSIVE, f"{steps}, on too few positions. Score the same text on both sides."
-    if typical > NOISE * step or large.mean() > SOME_LARGE:
+    if typical > NOISE * step or large.mean() > (SOME_LARGE if narrow else 0):
         return Verdict.INCONCLUSIVE, f"{steps}, and {large.sum()} differ by far more. Compare the modules instead."
     return Verdict.NOISE, f"{steps}." if narrow else f"{size}."
 

@@ -1,6 +1,7 @@
 """Teacher-force a text on OpenAI-compatible servers."""
 
 import os
+import re
 import time
 from typing import Any
 
@@ -16,7 +17,7 @@ ATTEMPTS = 3
 _BUSY = (408, 429, 500, 502, 503, 504)
 # Ways to ask for the logprobs of a prompt, best first. Both servers must answer the same one.
 _FORMS: tuple[dict[str, Any], ...] = (
-    {"echo": True, "logprobs": 20},
+    {"echo": True, "logprobs": 20, "return_tokens_as_token_ids": True},  # as text, tokens can overwrite each other
     {"echo": True, "logprobs": 5},
     {"prompt_logprobs": 5},
 )
@@ -58,7 +59,9 @@ class Client:
         return response.status_code, raw.decode(errors="replace")
 
     def _quoted(self, text: str) -> str:
-        return one_line(text.replace(self.key, "[key]") if self.key else text, 200)
+        """A server may echo the key, escaped as JSON or not."""
+        spellings = "".join(rf"(?:\\?{re.escape(c)}|\\u(?i:{ord(c):04x}))" for c in self.key)
+        return one_line(re.sub(spellings, "[key]", text) if self.key else text, 200)
 
     def _request(self, path: str, body: dict[str, Any] | None = None) -> Any:
         for attempt in range(ATTEMPTS):
@@ -68,12 +71,12 @@ class Client:
             except httpx.TimeoutException:
                 raise LabError(f"{self.name} timed out after {self.timeout:g} s. Raise --timeout.") from None
             except httpx.HTTPError as error:
-                problem = f"cannot be reached ({self._quoted(one_line(error))})"
+                problem = f"cannot be reached ({self._quoted(repr(error))})"
                 continue
             problem = f"answered HTTP {status}: {self._quoted(text)}"
             if status == 200:
                 found = next(replies.documents(text, f"The answer of {self.name}"), None)
-                if isinstance(found, dict) and (found.get("error") or found.get("object") == "error"):
+                if replies.is_error(found):
                     raise LabError(f"{self.name} {problem}")
                 return found
             if status in (401, 403):
@@ -108,6 +111,8 @@ def score_both(a: Client, b: Client, texts: list[str]) -> tuple[list[Reply], lis
     for form in _FORMS:
         try:
             pairs = [(a.score(text, form), b.score(text, form)) for text in progress(texts, "Scoring", unit="text")]
+            if any(type(ours.tokens[-1]) is not type(theirs.tokens[-1]) for ours, theirs in pairs):
+                raise _Unsupported("One server names tokens by id, and the other by text.")
             return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
         except _Unsupported as error:
             refusals.append(error)

@@ -12,6 +12,7 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import read_text
 
 Token = int | str  # an id where the server gave one, else the token's text
+UNKNOWN = -1  # in place of a token that a reply does not name
 MAX_BYTES, MAX_DEPTH = 64 * 2**20, 32
 _MISSING = -9999.0  # vLLM's stand-in for minus infinity, and for a value that it does not have
 
@@ -34,26 +35,26 @@ def _token(text: Any, raw: Any = None) -> Token:
 
 
 def _known(entries: list[tuple[Token, Any]]) -> dict[Token, float]:
-    """Drop missing values, and tokens that decode alike with different values: nothing says which is which."""
-    values: dict[Token, set[float]] = {}
+    """Of tokens that decode alike, the likeliest. A value that the server does not have becomes minus infinity."""
+    known: dict[Token, float] = {}
     for token, value in entries:
         if value is not None and not isinstance(value, int | float):
             raise TypeError(f"a logprob is {type(value).__name__}, not a number")
-        if value is not None and not value <= _MISSING:
-            values.setdefault(token, set()).add(math.nan if math.isnan(value) else float(value))
-    return {token: found.pop() for token, found in values.items() if len(found) == 1}
+        if value is not None:
+            known[token] = max(-math.inf if value <= _MISSING else float(value), known.get(token, -math.inf))
+    return known
 
 
 def _from_prompt(entries: list[Any], ids: list[int] | None) -> Reply:
     """The prompt's own token comes first in each entry, unless a tool has sorted the keys."""
+    entries = [entry or {} for entry in entries]
+    top = min(filter(None, map(len, entries)), default=0)
+    resorted = all(list(entry) in (sorted(entry), sorted(entry, key=int)) for entry in entries)
     tokens: list[Token] = []
     for position, entry in enumerate(entries):
-        if ids:
-            tokens.append(ids[position])
-        else:
-            beyond = [key for key, e in (entry or {}).items() if (e.get("rank") or 0) > len(entry)]
-            tokens.append(int((beyond or list(entry))[0]) if entry else "")
-    logprobs = [_known([(int(key), e["logprob"]) for key, e in (entry or {}).items()]) for entry in entries]
+        own = [key for key, e in entry.items() if len(entry) == 1 or (e.get("rank") or 0) > top] if resorted else entry
+        tokens.append(ids[position] if ids else int(next(iter(own), UNKNOWN)))
+    logprobs = [_known([(int(key), e["logprob"]) for key, e in entry.items()]) for entry in entries]
     return Reply(tokens, logprobs, given=len(tokens))
 
 
@@ -74,9 +75,13 @@ def _from_choice(logprobs: dict[str, Any]) -> Reply:
     return Reply(tokens, [_known(row) for row in rows])
 
 
+def is_error(body: Any) -> bool:
+    return isinstance(body, dict) and bool(body.get("error") or body.get("object") == "error")
+
+
 def parse(body: Any, source: str) -> list[Reply]:
     """The sequences in one response. A choice with both gives its prompt first, then its completion."""
-    if isinstance(body, dict) and (body.get("error") or body.get("object") == "error"):
+    if is_error(body):
         raise LabError(
             f"{source} is a server's error, not a reply: {one_line(json.dumps(body.get('error') or body), 200)}"
         )
@@ -105,14 +110,14 @@ def parse(body: Any, source: str) -> list[Reply]:
 def documents(text: str, source: str) -> Iterator[Any]:
     """Each JSON value in `text`: one, or several in a row as in JSON Lines. A list counts as its items."""
     depth = 0
-    for bracket in re.findall(r"[\[\]{}]", re.sub(r'"(?:[^"\\]++|\\.)*+"?', "", text)):
-        depth += 1 if bracket in "[{" else -1
+    for match in re.finditer(r'"(?:[^"\\]++|\\.)*+"?|([\[{])|([\]}])', text):  # a string, an opening or a closing
+        depth += bool(match[1]) - bool(match[2])
         if depth > MAX_DEPTH:
             raise LabError(f"{source} is nested more than {MAX_DEPTH} levels deep, which no reply is.")
     decoder, start, at = json.JSONDecoder(), re.compile(r"[^\s\ufeff]"), 0
-    while match := start.search(text, at):
+    while found := start.search(text, at):
         try:
-            value, at = decoder.raw_decode(text, match.start())
+            value, at = decoder.raw_decode(text, found.start())
         except ValueError as error:
             raise LabError(f"{source} is not JSON or JSON Lines: {error}.") from error
         yield from value if isinstance(value, list) else [value]

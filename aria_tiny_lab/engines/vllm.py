@@ -39,7 +39,7 @@ def why_not(device: str | None = None) -> str | None:
     """Why vLLM cannot run here, with how to get it; None when it can."""
     installed = version_of("vllm")
     if installed is None:
-        return f"vLLM is not installed. On Linux, run `make book LIGHT=0`, or: pip install vllm=={TESTED}"
+        return f"vLLM is not installed. On Linux: `make book LIGHT=0` for .venv, or `pip install vllm=={TESTED}`."
     if (device or device_for()) == "cpu" and Version(installed).base_version != TESTED:
         mend = "Use that, or a GPU for each rank."
         return f"The CPU plugin works with vLLM {TESTED} alone, and {installed} is installed. {mend}"

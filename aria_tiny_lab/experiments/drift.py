@@ -15,6 +15,7 @@ from aria_tiny_lab.kernels.rms_norm import Kernel, find_kernel, get_kernel
 from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.models.norms import stream_norms, swapped_norms
 from aria_tiny_lab.models.prompts import random_tokens
+from aria_tiny_lab.parallel.capacity import require_memory
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import device_for, device_name, provenance
 
@@ -89,6 +90,7 @@ def drift(checkpoint: Checkpoint, kernel: Kernel, published: bool = False, seed:
             f"The published input is 1024 wide, and {checkpoint.name} is {config.hidden_size}. Leave it out."
         )
     device = device_for()
+    require_memory(checkpoint.name, 1, device, 2.2 * checkpoint.parameters, 2**28)
     model = checkpoint.load(torch.bfloat16).to(device)
     norms = {name: (norm.weight.data.cpu(), norm.variance_epsilon) for name, norm in stream_norms(model).items()}
     parts = []

@@ -14,7 +14,7 @@ from aria_tiny_lab.parallel.collectives import Group, Place
 from aria_tiny_lab.tracing.recorder import record_by
 from aria_tiny_lab.tracing.trace import Trace
 
-LOGIC, PRECISION, NOISE = "logic bug", "precision defect", "rounding noise"
+LOGIC, PRECISION, NOISE = "logic bug", "precision defect", "rounding noise"  # `diagnosis` is a later layer
 RANKS, DECODE_STEPS = 3, 4  # three ranks are the fewest whose order in a sum can matter
 
 

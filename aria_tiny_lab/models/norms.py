@@ -18,11 +18,14 @@ from aria_tiny_lab.kernels.rms_norm import Kernel
 _LLAMA_WIRED = ("aria_text", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
+def require_swappable(config: Any) -> None:
+    if (kind := config.get_text_config().model_type) not in _LLAMA_WIRED:
+        raise LabError(f"Norms can be swapped in {', '.join(_LLAMA_WIRED)} models, and this one is {kind}.")
+
+
 def stream_norms(model: Any) -> dict[str, Any]:
     """The norms on the residual stream in call order, under the names of the published table."""
-    kind = model.config.get_text_config().model_type
-    if kind not in _LLAMA_WIRED:
-        raise LabError(f"Norms can be swapped in {', '.join(_LLAMA_WIRED)} models, and this one is {kind}.")
+    require_swappable(model.config)
     decoder = model.get_decoder()
     norms: dict[str, Any] = {}
     for index, layer in enumerate(decoder.layers):

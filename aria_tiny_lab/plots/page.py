@@ -54,14 +54,14 @@ def optional(what: str, required: bool = False) -> Iterator[None]:
     """A further series, such as a real checkpoint. If it cannot run or disagrees, the page says so and goes on."""
     try:
         yield
-    except (LabError, AssertionError) as error:
+    except Exception as error:  # a real kernel or a large model can fail in any way
         if required:
             raise
         reason = str(error).partition("\n")[0].replace(str(Path.home()), "~")
-        if isinstance(error, LabError):
-            not_run(what, reason)
-        else:
+        if isinstance(error, AssertionError):
             note(f"Here, {what} does not agree with this chapter. {reason}")
+        else:
+            not_run(what, reason if isinstance(error, LabError) else f"It raised {type(error).__name__}: {reason}")
 
 
 def in_vllm(what: str) -> AbstractContextManager[None]:

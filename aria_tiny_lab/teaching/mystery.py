@@ -67,7 +67,9 @@ class Mystery:
             return Feedback(True, f"The change was harmless: {name}. {tell}")
         # The faulty module counts, and so does a part of it or the block around it, but not the whole layer.
         block = ".".join(str(self._place).split(".")[:4])
-        if place in dict(self.reference.named_modules()) and f"{place}.".startswith(f"{block}."):
+        if place in dict(self.reference.named_modules()) and (
+            place == block or f"{place}.".startswith(f"{self._place}.")
+        ):
             return Feedback(True, f"The fault was: {name}, at {self._place} (after {self._case.source}). {tell}")
         return Feedback(False, f"The verdict is right, but {self._wrong_place(place, block)}. {tell}")
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -109,3 +111,34 @@ def test_masked_tokens_are_no_fault():
 def test_what_cannot_be_compared_is_an_error(a, b, message):
     with pytest.raises(LabError, match=message):
         assert_logprobs_agree(a, b)
+
+
+def test_sixteen_bits_in_a_run_that_should_be_float32_are_a_defect():
+    logits = draw()[0]
+    assert compare_logprobs(logits, logits.bfloat16(), "float32").verdict == "precision defect"
+
+
+def completion(first_top, first_own=-0.013):
+    tops = [first_top] + [{"the": -0.013, "a": -5.1, "an": -6.2, "one": -7.3}] * 19
+    logprobs = {"tokens": ["the"] * 20, "token_logprobs": [first_own] + [-0.013] * 19, "top_logprobs": tops}
+    return {"choices": [{"logprobs": logprobs}]}
+
+
+@pytest.mark.parametrize(
+    ("top", "own"),
+    [
+        ({"the": -7.29, "a": -5.1, "an": -6.2}, -0.013),  # the chosen token is overwritten by one that decodes alike
+        ({"the": -0.013, "a": -7.29, "an": -6.2}, -0.013),  # another one is
+        ({"the": -9999.0, "a": -5.1, "an": -6.2, "one": -7.3}, -9999.0),
+    ],
+)
+def test_a_servers_quirks_are_no_fault(top, own):
+    sound = completion({"the": -0.013, "a": -5.1, "an": -6.2, "one": -7.3})
+    assert not compare_logprobs(sound, completion(top, own)).verdict.is_fault
+    assert not compare_logprobs(completion(top, own), sound).verdict.is_fault
+
+
+def test_a_reply_agrees_with_itself_after_a_tool_has_sorted_its_keys():
+    entry = {"7": {"logprob": -2.3, "rank": 2}, "5": {"logprob": -0.4, "rank": 1}}
+    reply = {"choices": [{"prompt_logprobs": [None, entry, entry]}]}
+    assert compare_logprobs(reply, json.loads(json.dumps(reply, sort_keys=True))).verdict == "rounding noise"

@@ -75,6 +75,11 @@ def test_retries_are_bounded_and_an_echoed_key_is_never_shown(server, status, me
     assert "sk-secret" not in str(caught.value) and server.posts == posts
 
 
+def test_a_key_that_comes_back_escaped_is_not_shown(server, monkeypatch):
+    monkeypatch.setenv("ARIA_LAB_API_KEY", 'ab"c/d+e')
+    assert Client(server.url, "A")._quoted(r"no ab\"c\/d\u002Be here") == "no [key] here"
+
+
 def test_a_silent_server_times_out(server):
     done = threading.Event()
     server.answer = lambda body: done.wait(30) and None

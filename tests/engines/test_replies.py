@@ -1,4 +1,5 @@
 import json
+import math
 from contextlib import suppress
 
 import pytest
@@ -11,7 +12,7 @@ from aria_tiny_lab.engines.replies import Reply, load, parse
 
 TOPS = [None, {" b": -2.0, " c": -0.5, " gone": -9999.0}]
 COMPLETION = {"choices": [{"logprobs": {"tokens": ["é", " b"], "token_logprobs": [None, -2.0], "top_logprobs": TOPS}}]}
-PARSED = Reply(["é", " b"], [{}, {" b": -2.0, " c": -0.5}])
+PARSED = Reply(["é", " b"], [{}, {" b": -2.0, " c": -0.5, " gone": -math.inf}])
 KEYS = st.sampled_from(
     [
         "choices",
@@ -32,7 +33,7 @@ JSON = st.recursive(
 )
 
 
-def test_an_echoed_completion_has_no_first_entry_and_no_missing_values():
+def test_an_echoed_completion_has_no_first_entry_and_marks_missing_values():
     assert parse(COMPLETION, "x") == [PARSED]
 
 
@@ -49,9 +50,10 @@ def test_chat_tokens_that_decode_alike_are_told_apart_by_their_bytes():
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_prompt_logprobs_find_the_prompts_token_even_with_sorted_keys(chat):
-    entries = {"prompt_logprobs": [None, {"3": {"logprob": -0.1, "rank": 1}, "9": {"logprob": -8.0, "rank": 40}}]}
+    best = {"3": {"logprob": -0.1, "rank": 1}}
+    entries = {"prompt_logprobs": [None, best | {"9": {"logprob": -8.0, "rank": 2}}, best]}
     (reply,) = parse({"choices": [{}]} | entries if chat else {"choices": [entries]}, "x")
-    assert (reply.tokens[1], reply.logprobs[1], reply.given) == (9, {3: -0.1, 9: -8.0}, 2)
+    assert (reply.tokens[1], reply.logprobs[1], reply.given) == (9, {3: -0.1, 9: -8.0}, 3)
 
 
 def test_token_ids_are_read_as_ids():

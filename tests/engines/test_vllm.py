@@ -6,8 +6,9 @@ import psutil
 import pytest
 import support
 import torch
+from transformers import AutoConfig
 
-from aria_tiny_lab import LabError
+from aria_tiny_lab import LabError, check
 from aria_tiny_lab.cli import run
 from aria_tiny_lab.diagnosis.compare import compare
 from aria_tiny_lab.engines import vllm
@@ -79,3 +80,10 @@ def test_live_servers_stay_on_loopback_are_compared_and_stop_on_ctrl_c(nothing_l
     assert [(server.communicate()[1].splitlines()[-1], server.returncode) for server in servers] == [
         ("aria-lab: interrupted.", 130)
     ] * 2
+
+
+@pytest.mark.vllm
+def test_a_model_that_is_too_large_is_refused_from_its_config_alone(tmp_path, nothing_left):
+    AutoConfig.for_model("llama", hidden_size=16384, num_hidden_layers=900).save_pretrained(tmp_path)
+    with pytest.raises(LabError, match=r"needs about \d+.* GiB of memory.*--tiny"):
+        check(tmp_path)
