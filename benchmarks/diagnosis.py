@@ -38,7 +38,7 @@ def one_dtype(dtype: torch.dtype) -> None:
     short = record(model, random_tokens(40000, 1, 16))
     share = extra_memory(lambda: diagnose(model, short)) / (higher.num_parameters() * higher.dtype.itemsize)
     print(f"{dtype}: on 16 tokens, replay's peak memory is {share:.2f} of one higher-precision copy of the model")
-    for tokens, repeats in ((128, 3), (1280, 1)):
+    for tokens, repeats in ((128, 3), (1280, 3 if dtype == torch.float32 else 1)):
         ids, traces = random_tokens(40000, 1, tokens), []
         works = (
             lambda ids=ids: model(ids, use_cache=False),

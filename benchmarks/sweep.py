@@ -39,8 +39,8 @@ def stock(folder: str, tp: int) -> None:
     )
     for fixed in (False, True):
         llm.collective_rpc("lab_set_fixed", args=(fixed,))
-        text = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=24))[0].outputs[0].text
-        scored = llm.generate(TEXT, SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0))[0]
+        text = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)[0].outputs[0].text
+        scored = llm.generate(TEXT, SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0), use_tqdm=False)[0]
         values = [at[i].logprob for i, at in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:], strict=True)]
         print("ROW", json.dumps({"text": text, "perplexity": math.exp(-sum(values) / len(values))}), flush=True)
 

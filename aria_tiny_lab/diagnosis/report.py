@@ -46,11 +46,18 @@ class Report:
         from aria_tiny_lab.style import BLUE, GREY, RED, literal, new_figure
 
         figure, ax = new_figure(height=2.9)
-        table, least = self.table.reset_index(drop=True), self.table["floor"].min() / 30
+        table, least = self.table.reset_index(drop=True), self.table["floor"].median() / 30
         error = table["error"].fillna(1e3).clip(least, 1e3)  # exact and non-finite values go to the edges
         faulty = table["status"] == "fault"
         ax.fill_between(
-            table.index, least / 2, table["floor"], step="mid", color=GREY, alpha=0.25, lw=0, label="noise floor"
+            table.index,
+            least / 2,
+            table["floor"].clip(least),
+            step="mid",
+            color=GREY,
+            alpha=0.25,
+            lw=0,
+            label="noise floor",
         )
         ax.plot(error[~faulty], ".", color=BLUE, markersize=4, label="error within the noise")
         ax.plot(error[faulty], "x", color=RED, markersize=5, label="fault")

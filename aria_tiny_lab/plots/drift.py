@@ -30,7 +30,7 @@ def drift_figure(*tables: pd.DataFrame) -> Figure:
         left.plot(published_table()["h_drift_max"], "ks", mfc="none", markersize=10, label="published (vllm#36101)")
     for style, label in (("o-", "median token"), ("^:", "worst token of all seeds")):
         right.plot([], style, color="black", markersize=4, label=label)
-    right.legend(frameon=False, fontsize=8, loc="upper left")
+    right.legend(frameon=False, fontsize=8, loc="center right")
     left.set(title="The norms alone", xlabel="norm (layer/place)", ylabel="largest difference in the stream")
     right.set(title="The whole model", xlabel="norm (layer/place)", ylabel="relative difference in the output")
     if any(table["out_relative_median"].max() > 0 for table in tables):

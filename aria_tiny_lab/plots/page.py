@@ -6,6 +6,7 @@ Captions are ours and may hold HTML. Tables may hold a model's text, so they are
 import base64
 import html
 import inspect
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -90,7 +91,9 @@ def table(frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = No
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
     with pd.option_context("display.max_colwidth", None):
-        body = cells.to_html(index=False, border=0, justify="left")
+        # Garbage can be one very long word. It gets places to break, marked by a character that `printable` removes.
+        breakable = cells.map(lambda text: re.sub(r"(\S{20})(?=\S{4})", "\\1\u200b", text))
+        body = breakable.to_html(index=False, border=0, justify="left").replace("\u200b", "<wbr>")
     style = "<style>.lab-table table.dataframe :is(td,th){text-align:left;max-width:none}</style>"
     # The two "ignore" classes keep dollars in a model's text from being typeset.
     box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{body}</div>'

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.provenance import device_name, dtype_name, provenance
+from aria_tiny_lab.tracing.arena import Arena
 from aria_tiny_lab.tracing.sites import LOGITS, Site, evaluating, find_sites, watching
 from aria_tiny_lab.tracing.trace import Trace, identity, sample
 
@@ -38,6 +39,7 @@ class Recorder:
         self.lengths: list[int] = []
         self._copies: dict[int, tuple[weakref.ref[Tensor], int, Tensor]] = {}
         self._sums: dict[str, Tensor] = {}
+        self._arena = Arena()
 
     def __enter__(self) -> Self:
         self._hooks = watching(self.sites, self)
@@ -50,11 +52,10 @@ class Recorder:
     def _copy(self, tensor: Tensor) -> Tensor:
         """Engines and hooks overwrite tensors in place, so keep a copy: one, however many modules see the tensor."""
         if self.by_role or tensor.is_inference():  # collectives and inference mode do not count their writes
-            return tensor.detach().to("cpu", copy=True)
+            return self._arena.copy(tensor)
         known = self._copies.get(id(tensor))
         if not known or known[0]() is not tensor or known[1] != tensor._version:
-            copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-            known = self._copies[id(tensor)] = weakref.ref(tensor), tensor._version, copy
+            known = self._copies[id(tensor)] = weakref.ref(tensor), tensor._version, self._arena.copy(tensor)
         return known[2]
 
     def enter(self, site: Site, key: str, floats: list[Tensor]) -> None:

@@ -66,12 +66,7 @@ class Trace:
         keys = {key: first_key[tensor.data_ptr(), tensor.shape] for key, tensor in self._tensors.items()}
         header = {name.lstrip("_"): getattr(self, name) for name in _HEADER}
         text = json.dumps(header | {"keys": keys, "dtype": str(self.dtype).removeprefix("torch.")})
-        stored = {
-            key: tensor.clone(memory_format=torch.contiguous_format)
-            if tensor._base is not None
-            else tensor.contiguous()
-            for key, tensor in stored.items()
-        }
+        stored = {key: tensor.contiguous() for key, tensor in stored.items()}
         metadata = {"format": FORMAT, "version": str(VERSION), "header": text, "crc32": _checksum(text, stored)}
         with atomic_path(path) as partial:
             try:

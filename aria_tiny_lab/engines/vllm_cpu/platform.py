@@ -27,5 +27,7 @@ class EagerCpuPlatform(CpuPlatform):
         if asked := [feature for feature, wanted in unsupported.items() if wanted]:
             raise NotImplementedError(f"The lab's CPU plugin does not implement {' or '.join(asked)}. Use a GPU.")
         vllm_config.compilation_config.custom_ops = ["none"]  # every layer takes its own plain PyTorch path
+        # vLLM insists on spawning here. The lab asks for fork: it is safe without thread pools, and saves imports.
+        method = os.environ.get("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         super().check_and_update_config(vllm_config)
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # safe without thread pools, and saves an import a rank
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = method
