@@ -27,9 +27,6 @@ def run(arguments: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("aria-lab: interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 2
     except Exception as error:  # Python's own status for a crash is 1, which here means "found a fault"
         if os.environ.get("ARIA_LAB_DEBUG"):
             raise

@@ -79,7 +79,10 @@ def _save(result: Result, document: str, folder: Path, name: str) -> None:
 
 def deliver(result: Result, options: Namespace) -> int:
     document = json.dumps({"format_version": 1} | _plain(result.data), indent=1)
-    print(document if options.json else "\n".join(map(printable, result.lines)), file=options.stdout, flush=True)
+    try:
+        print(document if options.json else "\n".join(map(printable, result.lines)), file=options.stdout, flush=True)
+    except BrokenPipeError:  # `| head` has read enough, which changes neither the files nor the status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), options.stdout.fileno())
     if options.out:
         _save(result, document, options.out, options.command)
     return result.status

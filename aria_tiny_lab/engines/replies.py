@@ -31,7 +31,7 @@ def _token(text: Any, raw: Any = None) -> Token:
         raise TypeError(f"a token is {type(text).__name__}, not text")
     if match := re.fullmatch(r"token_id:(\d+)", text):
         return int(match[1])
-    return bytes(raw).decode(errors="backslashreplace") if isinstance(raw, list) and raw else text
+    return bytes(map(int, raw)).decode(errors="backslashreplace") if isinstance(raw, list) and raw else text
 
 
 def _known(entries: list[tuple[Token, Any]]) -> dict[Token, float]:
@@ -46,10 +46,12 @@ def _known(entries: list[tuple[Token, Any]]) -> dict[Token, float]:
 
 
 def _from_prompt(entries: list[Any], ids: list[int] | None) -> Reply:
-    """The prompt's own token comes first in each entry, unless a tool has sorted the keys."""
+    """The prompt's own token comes first in each entry and the rest by rank, unless a tool has reordered the keys."""
     entries = [entry or {} for entry in entries]
     top = min(filter(None, map(len, entries)), default=0)
-    resorted = all(list(entry) in (sorted(entry), sorted(entry, key=int)) for entry in entries)
+    later_ranks = [[e.get("rank") or 0 for e in entry.values()][1:] for entry in entries]
+    resorted = any(ranks != sorted(ranks) for ranks in later_ranks)
+    resorted |= all(list(entry) in (sorted(entry), sorted(entry, key=int)) for entry in entries)
     tokens: list[Token] = []
     for position, entry in enumerate(entries):
         own = [key for key, e in entry.items() if len(entry) == 1 or (e.get("rank") or 0) > top] if resorted else entry

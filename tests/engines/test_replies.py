@@ -56,6 +56,11 @@ def test_prompt_logprobs_find_the_prompts_token_even_with_sorted_keys(chat):
     assert (reply.tokens[1], reply.logprobs[1], reply.given) == (9, {3: -0.1, 9: -8.0}, 3)
 
 
+def test_shuffled_keys_never_name_the_wrong_token():
+    entry = {key: {"logprob": -rank, "rank": rank} for key, rank in (("5", 2), ("9", 3), ("7", 1))}
+    assert parse({"choices": [{"prompt_logprobs": [None, entry]}]}, "x")[0].tokens == [replies.UNKNOWN] * 2
+
+
 def test_token_ids_are_read_as_ids():
     body = {"choices": [{"logprobs": {"tokens": ["token_id:12"], "token_logprobs": [-1]}}]}
     assert parse(body, "x")[0].tokens == [12]
