@@ -13,6 +13,7 @@ from aria_tiny_lab.cli import commands, run
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.cli.parser import build_parser
 from aria_tiny_lab.experiments.drift import published_table
+from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.parallel import capacity
 from aria_tiny_lab.parallel.ranks import Host
 
@@ -27,8 +28,11 @@ def cli(capsys):
 
 
 @pytest.fixture
-def refused(cli, monkeypatch):
+def refused(cli, monkeypatch, capsys):
     """The message of a command that exits with 2 before it starts any rank."""
+    for name in ("tiny-aria", "tiny-mixtral"):
+        resolve(name)
+    capsys.readouterr()  # the progress of their first build
     monkeypatch.setattr(Host, "__init__", lambda *_: pytest.fail("a process was started"))
 
     def call(*arguments):
