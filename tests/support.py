@@ -103,6 +103,8 @@ class Unruly:
                 raise KeyError("no such expert")
             if how == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if how == "echo":
+                raise RuntimeError("Connection closed by peer")
             if how == "skip":
                 return None
             if how == "sleep":

@@ -150,10 +150,13 @@ class Ranks:
             return None, "died", self.host.process.wait()
 
     def _explain(self, rank: int | None, outcome: str, payload: Any) -> LabError:
-        # A killed rank makes its peers raise too, and their word may arrive first.
-        deadline = time.monotonic() + 0.3
-        while rank is not None and outcome != "died" and self.host.connection.poll(max(deadline - time.monotonic(), 0)):
-            if (event := self._receive())[1] == "died":
+        # A rank that dies or times out makes its peers raise too, and their word may arrive first.
+        start = time.monotonic()
+        while rank is not None and outcome != "died":
+            echo = b"by peer" in payload
+            if not self.host.connection.poll(max(start + (5 if echo else 0.3) - time.monotonic(), 0)):
+                break
+            if (event := self._receive())[1] == "died" or (echo and event[1] == "raised"):
                 rank, outcome, payload = event
         who = "The ranks' host process" if rank is None else f"Rank {rank}"
         if outcome == "raised":

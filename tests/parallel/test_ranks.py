@@ -28,11 +28,12 @@ def test_a_failing_rank_is_named_without_waiting_for_the_time_out(how, message):
     host.log.unlink()
 
 
-def test_ranks_that_disagree_time_out_with_each_ones_last_collective():
+@pytest.mark.parametrize("how", ["skip", "echo"])  # a peer's time-out can reach us after its side effects
+def test_ranks_that_disagree_time_out_with_each_ones_last_collective(how):
     last = "rank 0: #2 all_reduce of 5 in disputed; rank 1: #1 all_reduce of 3 in agreed"
     with Host(["support"]) as host, pytest.raises(LabError, match=f"timed out after 3 s.*{last}"):
         with host.ranks(2, support.Unruly, timeout=3) as ranks:
-            ranks.call("act", "skip")
+            ranks.call("act", how)
 
 
 def test_a_notebooks_interrupt_ends_the_ranks_while_the_kernel_lives():
