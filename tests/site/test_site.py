@@ -74,7 +74,7 @@ def test_a_page_is_whole(page, base, name):
     outputs = "\n".join(page.locator(".cell_output").all_inner_texts())
     assert page.locator(".stderr, .traceback").count() == 0
     assert not re.search(f"{REMNANTS}|{re.escape(str(Path.home()))}/", outputs)
-    for caption in page.locator(".cell_output figcaption").all_inner_texts():
+    for caption in page.locator(".cell_output figcaption").all_text_contents():
         assert re.search("(?i)measured|emulated|published|diagram", caption)
 
 
