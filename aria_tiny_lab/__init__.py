@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from aria_tiny_lab.diagnosis.check import check
     from aria_tiny_lab.diagnosis.diagnose import diagnose
     from aria_tiny_lab.diagnosis.logprobs import assert_logprobs_agree
-    from aria_tiny_lab.diagnosis.report import Report, Verdict
+    from aria_tiny_lab.diagnosis.report import Report
     from aria_tiny_lab.errors import LabError
     from aria_tiny_lab.kernels.fingerprint import fingerprint
     from aria_tiny_lab.tracing.recorder import record
     from aria_tiny_lab.tracing.trace import Trace
+    from aria_tiny_lab.verdict import Verdict
 
 __all__ = [
     "LabError",
@@ -32,7 +33,7 @@ _HOMES = {
     "LabError": "errors",
     "Report": "diagnosis.report",
     "Trace": "tracing.trace",
-    "Verdict": "diagnosis.report",
+    "Verdict": "verdict",
     "assert_logprobs_agree": "diagnosis.logprobs",
     "check": "diagnosis.check",
     "diagnose": "diagnosis.diagnose",

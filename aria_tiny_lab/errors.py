@@ -1,8 +1,18 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and help with its messages."""
+
+import math
+from contextlib import suppress
 
 
 class LabError(ValueError):
     """Bad input or a failed run. The message names the cause and, where there is one, the mend."""
+
+
+def positive_seconds(text: str, setting: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise LabError(f"{setting} must be a positive number of seconds, not {text!r}.")
 
 
 def one_line(error: BaseException | str, limit: int = 400) -> str:

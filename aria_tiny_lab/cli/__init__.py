@@ -21,7 +21,6 @@ def run(arguments: list[str] | None = None) -> int:
         with redirect_stdout(sys.stderr):  # whatever a library prints, standard output holds the result alone
             from aria_tiny_lab.cli import commands, output  # after parsing, since torch takes seconds to import
 
-            commands.quiet_loading()
             output.prepare(options.out)
             return output.deliver(getattr(commands, options.command)(options), options)
     except KeyboardInterrupt:

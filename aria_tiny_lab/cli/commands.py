@@ -5,18 +5,15 @@ import time
 from argparse import Namespace
 from typing import NoReturn
 
-import transformers
-from huggingface_hub import utils as hub_utils
-
 from aria_tiny_lab.cli.doctor import examine_machine
 from aria_tiny_lab.cli.output import Result, columns, deliver
 from aria_tiny_lab.diagnosis.check import check as check_model
 from aria_tiny_lab.diagnosis.compare import compare as compare_outputs
-from aria_tiny_lab.diagnosis.report import Report, Verdict
+from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.engines.base import Engine
 from aria_tiny_lab.engines.lab import LabEngine
 from aria_tiny_lab.engines.vllm import VllmEngine
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.errors import LabError, positive_seconds
 from aria_tiny_lab.experiments import drift as drifting
 from aria_tiny_lab.experiments.sweep import sweep as sweep_sizes
 from aria_tiny_lab.files import read_text
@@ -26,28 +23,18 @@ from aria_tiny_lab.models.norms import require_swappable
 from aria_tiny_lab.models.prompts import PROMPTS
 from aria_tiny_lab.models.tiny_aria import tiny_aria
 from aria_tiny_lab.models.tiny_mixtral import tiny_mixtral
-from aria_tiny_lab.parallel.capacity import require_division
 from aria_tiny_lab.plots.coherence import coherence_figure
 from aria_tiny_lab.plots.drift import drift_figure
 from aria_tiny_lab.provenance import DTYPES, device_for, device_name, dtype_name, provenance
+from aria_tiny_lab.verdict import Verdict
 
 _TEXT_BYTES = 2**20
 
 
 def _divisible(engine: Engine, name: str, tps: list[int]) -> Checkpoint:
     """The model, whose weights are fetched only once its config has shown that it can run."""
-    sizes = engine.sizes(resolve(name, weights=False))
-    for tp in tps:
-        require_division(name, tp, sizes)
+    engine.require_division(resolve(name, weights=False), *tps)
     return resolve(name)
-
-
-def quiet_loading() -> None:
-    """transformers leaves a bar on the screen for every load. The hub's bars stay, since downloads are long."""
-    was_off = hub_utils.are_progress_bars_disabled()
-    transformers.logging.disable_progress_bar()
-    if not was_off:
-        hub_utils.enable_progress_bars()
 
 
 def doctor(options: Namespace) -> Result:
@@ -151,4 +138,5 @@ def check(options: Namespace) -> Result:
 
 def compare(options: Namespace) -> Result:
     text = read_text(options.text, _TEXT_BYTES) if options.text else None
-    return _judged(compare_outputs(options.a, options.b, text, options.model, options.dtype, options.timeout))
+    timeout = positive_seconds(options.timeout, "--timeout")
+    return _judged(compare_outputs(options.a, options.b, text, options.model, options.dtype, timeout))

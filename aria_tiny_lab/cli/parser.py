@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,15 +14,6 @@ _DTYPES = ("float32", "bfloat16", "float16")
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise LabError(f"{message}. See `{self.prog} --help`.")
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
 def _engine_argument(text: str) -> tuple[str, Any]:
@@ -91,5 +81,5 @@ def build_parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="servers: the text to score (default: eight built-in passages)")
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
     add("--dtype", choices=_DTYPES, help="the narrower side's dtype, if known; float32 makes the test sharper")
-    add("--timeout", type=_seconds, default=60, metavar="S", help="servers: seconds for each request (default: 60)")
+    add("--timeout", default="60", metavar="S", help="servers: seconds for each request (default: 60)")
     return parser

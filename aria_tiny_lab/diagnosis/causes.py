@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
 from aria_tiny_lab.diagnosis.evidence import TOO_LARGE, Evidence, rms
-from aria_tiny_lab.diagnosis.report import Verdict
 from aria_tiny_lab.provenance import dtype_name
+from aria_tiny_lab.verdict import Verdict
 
 _FLOAT16_MAX, _BFLOAT16_EPS = 65504.0, 2.0**-7
 Found = Iterator[tuple[Verdict, str]]

@@ -1,7 +1,7 @@
 """Run a model in real vLLM, record every rank, and diagnose it against transformers."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,35 +10,31 @@ import torch
 
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.engines.base import Running
 from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.prompts import PASSAGES, own_or_random
 from aria_tiny_lab.models.shrink import parameter_count, tiny_checkpoint
-from aria_tiny_lab.parallel import capacity
+from aria_tiny_lab.parallel.capacity import require_memory
 from aria_tiny_lab.provenance import device_name, dtype_name, parse_dtype, provenance
 from aria_tiny_lab.tracing.trace import Trace
 
 PREFILL, DECODE_STEPS, TOKENS = 40, 4, 64
 
 
-def trace_in_vllm(
-    engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, change: Callable[[Any], Any] | None = None
-) -> Trace:
-    """`change` is a module-level function, called on every rank's loaded model before it runs."""
-    ids = own_or_random(checkpoint, PASSAGES[:1], PREFILL)[0][:PREFILL]
+def sample_trace(running: Running, checkpoint: Checkpoint) -> Trace:
+    return running.trace(own_or_random(checkpoint, PASSAGES[:1], PREFILL)[0][:PREFILL], DECODE_STEPS)
+
+
+def load_reference(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    return checkpoint.load(dtype, attn_implementation="eager")
+
+
+def diagnose_in_vllm(engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype) -> Report:
     with engine.start(checkpoint, tp, dtype, TOKENS) as running:
-        if change:
-            running.apply(change)
-        return running.trace(ids, DECODE_STEPS)
-
-
-def diagnose_in_vllm(
-    engine: VllmEngine, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, change: Callable[[Any], Any] | None = None
-) -> Report:
-    """The heart of `check`, for callers who keep one engine for many models."""
-    trace = trace_in_vllm(engine, checkpoint, tp, dtype, change)
-    return diagnose(checkpoint.load(dtype, attn_implementation="eager"), trace)
+        trace = sample_trace(running, checkpoint)
+    return diagnose(load_reference(checkpoint, dtype), trace)
 
 
 def is_fallback(vllm_class: str) -> bool:
@@ -52,7 +48,7 @@ def _prepared(
 ) -> Iterator[tuple[Checkpoint, torch.dtype, list[str]]]:
     """The checkpoint to run, its dtype, and what it leaves unexercised. Nothing large is fetched in vain."""
     checkpoint = resolve(model, weights=False)
-    capacity.require_division(checkpoint.name, tp, engine.sizes(checkpoint))
+    engine.require_division(checkpoint, tp)
     dtype = dtype or checkpoint.default_dtype(engine.device(tp))
     engine.host(engine.device(tp))  # it imports vLLM meanwhile
     if tiny:
@@ -63,11 +59,19 @@ def _prepared(
         raise LabError(f"{checkpoint.name} is quantised, so it has no exact reference. Check its code with --tiny.")
     else:
         # The reference is loaded on the CPU once the ranks have gone.
-        need, free = 1.2 * parameter_count(checkpoint.config) * dtype.itemsize + 2**29, capacity.free_memory()
-        if need > free:
-            sizes = f"{need / capacity.GIB:.1f} GiB of memory, and {free / capacity.GIB:.1f} GiB is free"
-            raise LabError(f"{checkpoint.name} needs about {sizes}. Check its code with --tiny.")
+        need = 1.2 * parameter_count(checkpoint.config) * dtype.itemsize + 2**29
+        require_memory(checkpoint.name, tp, "cpu", need, 0, "Check its code with --tiny.")
         yield resolve(model), dtype, []
+
+
+def _never_exercised(checkpoint: Checkpoint, device: str) -> Iterator[str]:
+    if device == "cpu":
+        yield "GPU kernels"
+        if getattr(checkpoint.text_config, "kv_lora_rank", None):
+            yield "the latent KV cache (plain attention ran in its place)"
+    if checkpoint.config is not checkpoint.text_config:
+        yield "image and audio inputs"
+    yield from ("quantisation", "compiled graphs", f"positions past {PREFILL + DECODE_STEPS}")
 
 
 def check(
@@ -84,7 +88,7 @@ def check(
     fetched, and a shrunken model with random weights is checked. `engine_args` go to `vllm.LLM`.
     """
     asked = parse_dtype(dtype) if dtype else None
-    with VllmEngine(engine_args) as engine, _prepared(engine, model, tp, asked, tiny) as (checkpoint, chosen, skipped):
+    with VllmEngine(engine_args) as engine, _prepared(engine, model, tp, asked, tiny) as (checkpoint, chosen, dropped):
         device = engine.device(tp)
         report = diagnose_in_vllm(engine, checkpoint, tp, chosen)
         at_tp_1 = report.verdict if tp == 1 else None
@@ -99,15 +103,7 @@ def check(
 
     ran = report.provenance["vllm_class"]
     fallback = " That is its Transformers backend, not a model file of its own." if is_fallback(ran) else ""
-    skipped += ["GPU kernels"] if device == "cpu" else []
-    latent = device == "cpu" and getattr(checkpoint.text_config, "kv_lora_rank", None)
-    skipped += ["the latent KV cache (plain attention ran in its place)"] if latent else []
-    skipped += ["image and audio inputs"] if checkpoint.config is not checkpoint.text_config else []
-    skipped += [
-        *(["quantisation"] if "quantisation" not in skipped else []),
-        "compiled graphs",
-        f"positions past {PREFILL + DECODE_STEPS}",
-    ]
+    skipped = dict.fromkeys([*dropped, *_never_exercised(checkpoint, device)])
     report.notes += [f"vLLM ran {ran} at TP={tp}.{fallback}", f"Not exercised: {'; '.join(skipped)}.", *engine.notes]
     more = {"tp": tp, "tiny": tiny, "vllm_class": ran, "verdict_at_tp_1": at_tp_1}
     report.provenance = provenance(device_name(device), checkpoint.label, dtype_name(chosen), 0, engine.kernels, **more)

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from aria_tiny_lab.diagnosis.causes import causes
 from aria_tiny_lab.diagnosis.evidence import TOO_LARGE, Evidence
 from aria_tiny_lab.diagnosis.replay import Point, Stop, paired_sites, replay
-from aria_tiny_lab.diagnosis.report import Report, Verdict
+from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.provenance import dtype_name
 from aria_tiny_lab.tracing.trace import Trace, identity, sample
+from aria_tiny_lab.verdict import Verdict
 
 
 def _weight_gaps(reference: Any, trace: Trace) -> dict[str, float]:

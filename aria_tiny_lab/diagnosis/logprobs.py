@@ -13,8 +13,9 @@ import pandas as pd
 import torch
 
 from aria_tiny_lab.diagnosis.alignment import align
-from aria_tiny_lab.diagnosis.report import Report, Verdict
+from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.provenance import parse_dtype
+from aria_tiny_lab.verdict import Verdict
 
 NOISE, FAULT, LARGE, CONFIDENT = 2, 4, 8, 32  # in steps of the grid
 SOME_LARGE, MANY_LARGE = 0.12, 0.25  # shares of the positions

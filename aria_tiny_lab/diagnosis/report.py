@@ -2,26 +2,15 @@
 
 import html
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from aria_tiny_lab.errors import printable
+from aria_tiny_lab.verdict import Verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-class Verdict(StrEnum):
-    NOISE = "rounding noise"
-    PRECISION = "precision defect"
-    LOGIC = "logic bug"
-    INCONCLUSIVE = "inconclusive"
-
-    @property
-    def is_fault(self) -> bool:
-        return self in (Verdict.PRECISION, Verdict.LOGIC)
 
 
 @dataclass(repr=False, eq=False)
@@ -65,11 +54,11 @@ class Report:
             starts = table.dropna(subset="layer").drop_duplicates("layer")["layer"].astype(int)
             starts = starts.iloc[:: len(starts) // 12 + 1]
             ax.set_xticks(starts.index, starts)
-            ax.set(xlabel="layer (each mark is one module's input or output)", ylabel="relative error")
+            ax.set(xlabel="layer (a mark for each input and output)", ylabel="relative error")
         else:
             ax.set(xlabel="position", ylabel="error (nats)")
         ax.set(yscale="log", ylim=(least / 2, None))
-        ax.set_title(literal(repr(self).partition("\n")[0]) + " (measured)", fontsize=10, loc="left")
+        figure.suptitle(literal(repr(self).partition("\n")[0]) + " (measured)", fontsize=10)
         figure.legend(loc="outside lower center", ncols=3, frameon=False)
         return figure
 

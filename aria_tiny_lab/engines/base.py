@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor
 
+from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.parallel.collectives import Collective
 from aria_tiny_lab.parallel.ranks import Host, Ranks
@@ -78,6 +79,13 @@ class Engine(ABC, Generic[R]):
         size, *worker = self._plan(checkpoint, tp, dtype, tokens)
         with self.host(self.device(tp)).ranks(size, *worker) as ranks:
             yield self.running(ranks)
+
+    def require_division(self, checkpoint: Checkpoint, *tps: int) -> None:
+        sizes = self.sizes(checkpoint)
+        for tp in tps:
+            if tp not in sizes:
+                dividing = ", ".join(map(str, sizes))
+                raise LabError(f"TP={tp} does not divide {checkpoint.name}. These sizes do: {dividing}.")
 
     @abstractmethod
     def sizes(self, checkpoint: Checkpoint) -> list[int]:

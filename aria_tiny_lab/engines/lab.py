@@ -81,7 +81,7 @@ class LabEngine(Engine[Running]):
         return capacity.dividing_sizes(config, also=(config.vocab_size,))
 
     def require_fit(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> None:
-        capacity.require_division(checkpoint.name, tp, self.sizes(checkpoint))
+        self.require_division(checkpoint, tp)
         check_weights(checkpoint)
         logits = 4 * tokens * checkpoint.text_config.vocab_size
         weights = checkpoint.parameters * dtype.itemsize

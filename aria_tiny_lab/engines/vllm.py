@@ -104,7 +104,7 @@ class VllmEngine(Engine[VllmRunning]):
     def require_fit(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> None:
         if reason := why_not(self.device(tp)):
             raise LabError(reason)
-        capacity.require_division(checkpoint.name, tp, self.sizes(checkpoint))
+        self.require_division(checkpoint, tp)
         if checkpoint.config.model_type == "aria":
             check_weights(checkpoint)
         weights, logits = checkpoint.parameters * dtype.itemsize, 4 * tokens * checkpoint.text_config.vocab_size

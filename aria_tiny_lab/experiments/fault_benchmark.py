@@ -12,11 +12,13 @@ from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.top5 import greedy_replies, passes_top5
 from aria_tiny_lab.faults.cases import CASES, LOGIC, NOISE, RANKS, Case, CaseWorker
 from aria_tiny_lab.faults.subjects import LAYERS, subject
+from aria_tiny_lab.models.products import Float32Products
 from aria_tiny_lab.parallel.ranks import Host, Ranks
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import DTYPES
 from aria_tiny_lab.tracing.recorder import record_by
 from aria_tiny_lab.tracing.trace import Trace, merge_ranks
+from aria_tiny_lab.verdict import Verdict
 
 SGLANG_DEFAULT = 1e-3
 
@@ -48,7 +50,7 @@ def _one_run(case: Case, model: Any, layer: int, ids: Tensor, ranks: Ranks) -> d
     report = diagnose(reference, trace)
     there = report.table[(report.table["place"] + ".").str.startswith(f"{place}.")]
     placed = report.location == place or f"{report.location}.".startswith(f"{place}.")
-    row = {"expected": case.verdict, "place": place, "verdict": str(report.verdict), "location": report.location}
+    row = {"expected": str(case.verdict), "place": place, "verdict": str(report.verdict), "location": report.location}
     row |= {"cause": report.cause, "right": placed and report.verdict == case.verdict}
     row |= {"error": there["error"].max(), "floor": there["floor"].max()}
     return row | _usual_checks(reference, trace)
@@ -64,7 +66,9 @@ def run_cases(names: Iterable[str], seed: int = 0, dtypes: Iterable[str] = DTYPE
                 model = copy.deepcopy(original).to(DTYPES[dtype])
                 ranks.call("hold", model)
                 for number, case in enumerate(CASES.values()):
-                    if row := _one_run(case, model, (number + seed) % LAYERS, ids, ranks):
+                    with Float32Products(keep=False):
+                        row = _one_run(case, model, (number + seed) % LAYERS, ids, ranks)
+                    if row:
                         rows.append({"model": name, "dtype": dtype, "case": case.name, "seed": seed} | row)
     runs = pd.DataFrame(rows)
     # A fault's true size is its error in float32, where rounding adds almost nothing to it.
@@ -83,7 +87,7 @@ def scores(runs: pd.DataFrame) -> pd.DataFrame:
     faulty = runs["expected"] != NOISE
     tuned = runs["dtype"].map({dtype: _best_threshold(part) for dtype, part in runs.groupby("dtype")})
     alarms = {
-        "diagnose": ~runs["verdict"].isin([NOISE, "inconclusive"]),
+        "diagnose": ~runs["verdict"].isin([NOISE, Verdict.INCONCLUSIVE]),
         "torch.testing.assert_close on the logits": runs["assert_close_alarm"],
         "relative error, SGLang's default": runs["distance"] > SGLANG_DEFAULT,
         "relative error, best threshold for each dtype": runs["distance"] > tuned,

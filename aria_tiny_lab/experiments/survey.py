@@ -7,12 +7,11 @@ another, so an architecture with several has a further config for each, in a fol
 
 import re
 import tempfile
-import time
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,16 +19,19 @@ from typing import Any
 import pandas as pd
 import torch
 
-from aria_tiny_lab.diagnosis.check import diagnose_in_vllm, is_fallback
-from aria_tiny_lab.diagnosis.report import Verdict
+from aria_tiny_lab.diagnosis.check import TOKENS, is_fallback, load_reference, sample_trace
+from aria_tiny_lab.diagnosis.diagnose import diagnose
+from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.experiments import survey_mends
 from aria_tiny_lab.files import DATA
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.shrink import tiny_checkpoint
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import device_name, provenance
+from aria_tiny_lab.verdict import Verdict
 
 CONFIGS = DATA / "survey"
 CONTROL, CANNOT_RUN, UNEXPLAINED = "aria", "cannot run", "unexplained"
@@ -80,19 +82,14 @@ def findings_of(name: str) -> list[Finding]:
 
 
 @contextmanager
-def _small_and_quiet() -> Iterator[None]:
-    """On models this small a thread pool only spins, and transformers would draw a bar for each of them."""
-    from transformers import logging
-
-    with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        restore.callback(logging.set_verbosity, logging.get_verbosity())
-        if logging.is_progress_bar_enabled():
-            restore.callback(logging.enable_progress_bar)
-        torch.set_num_threads(1)
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
+def _one_thread() -> Iterator[None]:
+    """On models this small a thread pool only spins, and takes a core from the ranks."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
         yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _reason(error: LabError) -> str:
@@ -100,29 +97,50 @@ def _reason(error: LabError) -> str:
     return re.sub(r"^Rank \d+ failed: ", "", str(error).partition("\n")[0])
 
 
-def _cell(engine: VllmEngine, checkpoint: Checkpoint, tp: int, known: list[Finding]) -> dict[str, Any]:
-    try:
-        report = diagnose_in_vllm(engine, checkpoint, tp, torch.float32)
-    except LabError as error:
-        return {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
+def _summary(report: Report) -> dict[str, Any]:
     ran, faults = report.provenance["vllm_class"], report.table[report.table["status"] == "fault"]
-    cell: dict[str, Any] = {"verdict": str(report.verdict), "location": report.location, "cause": report.cause}
-    cell |= {"vllm_class": ran, "fallback": is_fallback(ran)}
-    cell |= {"error": faults["error"].iloc[0] if len(faults) else report.table["error"].max()}
-    if report.verdict is Verdict.NOISE:
-        return cell | {"kind": str(Verdict.NOISE)}
-    if known:
-        change = partial(survey_mends.undo, [finding.undo for finding in known])
-        try:
-            cell["undone"] = str(diagnose_in_vllm(engine, checkpoint, tp, torch.float32, change).verdict)
-        except LabError as error:
-            cell |= {"undone": CANNOT_RUN, "reason": _reason(error)}
+    error = faults["error"].iloc[0] if len(faults) else report.table["error"].max()
+    found = {"verdict": str(report.verdict), "location": report.location, "cause": report.cause, "error": error}
+    return found | {"vllm_class": ran, "fallback": is_fallback(ran)}
+
+
+def _cell(engine: VllmEngine, checkpoint: Checkpoint, reference: Any, tp: int, known: list[Finding]) -> dict[str, Any]:
+    """One start serves both runs: the causes are undone on the live model."""
+    cell: dict[str, Any] = {}
+    try:
+        with engine.start(checkpoint, tp, torch.float32, TOKENS) as running:
+            cell |= _summary(diagnose(reference, sample_trace(running, checkpoint)))
+            if cell["verdict"] == Verdict.NOISE:
+                return cell | {"kind": cell["verdict"]}
+            if known:
+                running.apply(partial(survey_mends.undo, [finding.undo for finding in known]))
+                cell["undone"] = str(diagnose(reference, sample_trace(running, checkpoint)).verdict)
+    except LabError as error:
+        if not cell:
+            raise
+        cell |= {"undone": CANNOT_RUN, "reason": _reason(error)}
     explained = cell.get("undone") == Verdict.NOISE
     return cell | {"kind": min((finding.kind for finding in known), key=KINDS.index) if explained else UNEXPLAINED}
 
 
-def survey(names: Sequence[str] | None = None, tps: Sequence[int] = (1, 2, 4)) -> pd.DataFrame:
-    """One row for each architecture and TP, in float32. `attrs` holds the provenance, notes and the time taken.
+def _rows(engine: VllmEngine, name: str, tps: Sequence[int]) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
+
+        @cache
+        def subject() -> tuple[Checkpoint, Any]:
+            checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), max(tps), Path(folder))
+            return checkpoint, load_reference(checkpoint, torch.float32)
+
+        for tp in tps:
+            try:
+                cell = _cell(engine, *subject(), tp, findings_of(name))
+            except LabError as error:
+                cell = {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
+            yield {"architecture": name, "tp": tp} | cell
+
+
+def survey(engine: VllmEngine, names: Sequence[str] | None = None, tps: Sequence[int] = (1, 2, 4)) -> pd.DataFrame:
+    """One row for each architecture and TP, in float32. `attrs` holds the provenance and notes.
 
     `error` is the relative error at the first faulty place, or the largest anywhere if there is none. `undone` is the
     verdict with the known causes undone. `kind` sums the cell up, and `reason` says why something could not run.
@@ -132,22 +150,16 @@ def survey(names: Sequence[str] | None = None, tps: Sequence[int] = (1, 2, 4)) -
         raise LabError(f"The survey has no config for {unknown[0]!r}. It has: {', '.join(architectures())}.")
     if not names or not tps or min(tps) < 1:
         raise LabError("The survey needs at least one architecture, and TP sizes of 1 or more.")
-    rows, start = [], time.monotonic()
-    with _small_and_quiet(), VllmEngine() as engine:
-        engine.host(engine.device(tps[0]))  # it imports vLLM meanwhile
+    rows: list[dict[str, Any]] = []
+    engine.host(engine.device(tps[0]))  # it imports vLLM meanwhile
+    with _one_thread(), quiet_transformers():
         for name in (bar := progress(names, "survey", unit="architecture")):
             bar.set_description(name)
-            with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
-                try:
-                    checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), max(tps), Path(folder))
-                    cells = [_cell(engine, checkpoint, tp, findings_of(name)) for tp in tps]
-                except LabError as error:
-                    cells = [{"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}] * len(tps)
-            rows += [{"architecture": name, "tp": tp} | cell for tp, cell in zip(tps, cells, strict=True)]
+            rows += _rows(engine, name, tps)
 
     table = pd.DataFrame(rows, columns=_COLUMNS.split())
     table["fallback"] = table["fallback"].eq(True)
     devices = " and ".join(sorted({device_name(engine.device(tp)) for tp in tps}))
     about = provenance(devices, "tiny stand-ins with random weights", "float32", 0, engine.kernels)
-    table.attrs = {"provenance": about, "notes": engine.notes, "seconds": time.monotonic() - start}
+    table.attrs = {"provenance": about, "notes": engine.notes}
     return table

@@ -10,18 +10,20 @@ from torch import Tensor
 
 from aria_tiny_lab.faults import local, sharded
 from aria_tiny_lab.faults.places import DoesNotApply, Target
+from aria_tiny_lab.models.products import Float32Products
 from aria_tiny_lab.parallel.collectives import Group, Place
 from aria_tiny_lab.tracing.recorder import record_by
 from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.verdict import Verdict
 
-LOGIC, PRECISION, NOISE = "logic bug", "precision defect", "rounding noise"  # `diagnosis` is a later layer
+LOGIC, PRECISION, NOISE = Verdict.LOGIC, Verdict.PRECISION, Verdict.NOISE
 RANKS, DECODE_STEPS = 3, 4  # three ranks are the fewest whose order in a sum can matter
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
-    verdict: str
+    verdict: Verdict
     source: str
     inject: Callable[[Target], str | None]
     parallel: bool = False
@@ -86,4 +88,5 @@ class CaseWorker:
         self.model = model
 
     def run(self, name: str, layer: int, ids: Tensor) -> tuple[Trace, str | None] | None:
-        return (CASES | {HANG.name: HANG})[name].run(self.model, layer, ids, self.group)
+        with Float32Products(keep=False):
+            return (CASES | {HANG.name: HANG})[name].run(self.model, layer, ids, self.group)

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import cache_dir
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.progress import progress
 
 
@@ -23,7 +24,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
             try:
                 partial.mkdir()
-                with progress(None, f"Building {key}"):
+                with progress(None, f"Building {key}"), quiet_transformers():
                     build(partial)
                 partial.rename(folder)
             except (OSError, SafetensorError) as error:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models import hub
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny_aria import tiny_aria
 from aria_tiny_lab.models.tiny_mixtral import tiny_mixtral
 
@@ -100,20 +101,15 @@ class Checkpoint:
 
     def load(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
         """The model in transformers."""
-        import transformers
-
         loader = model_class(self.config)
         if any(name.startswith("language_model.model.") for name in self.shapes) and self.config.model_type == "aria":
             options["key_mapping"] = _ARIA_KEYS
         options |= dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity_error()  # what its load report warns of is an error below
         try:
-            model, info = loader.from_pretrained(self.folder, dtype=dtype, output_loading_info=True, **options)
+            with quiet_transformers():  # what its load report warns of is an error below
+                model, info = loader.from_pretrained(self.folder, dtype=dtype, output_loading_info=True, **options)
         except Exception as error:
             raise LabError(f"transformers cannot load {self.name}: {one_line(error)}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
         if bad := sorted(info["missing_keys"]) + sorted(key for key, *_ in info["mismatched_keys"]):
             raise LabError(f"{self.name} is damaged: {len(bad)} weights are missing or misshapen, such as {bad[0]}.")
         return model.eval()

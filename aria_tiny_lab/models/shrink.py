@@ -9,6 +9,7 @@ import torch
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
+from aria_tiny_lab.models.quiet import quiet_transformers
 
 _MAX_LAYERS, _MAX_PARAMETERS = 8, 400_000_000
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -122,6 +123,7 @@ def random_model(config: Any, seed: int = 0) -> Any:
     return model
 
 
+@quiet_transformers()
 def tiny_checkpoint(checkpoint: Checkpoint, tp: int, folder: Path) -> tuple[Checkpoint, list[str]]:
     """Write the small model into `folder`. Returns it with the features that had to go."""
     try:

@@ -10,6 +10,7 @@ import torch
 from aria_tiny_lab.errors import LabError
 
 GIB = 2**30
+_MEND = "Free some, or use another TP, a shorter text, a 16-bit dtype or a smaller model."
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "anon"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
@@ -26,11 +27,6 @@ def dividing_sizes(config: Any, also: tuple[int, ...] = ()) -> list[int]:
     return [tp for tp in sizes if all(n % tp == 0 for n in lengths) and (kv_heads % tp == 0 or tp % kv_heads == 0)]
 
 
-def require_division(name: str, tp: int, sizes: list[int]) -> None:
-    if tp not in sizes:
-        raise LabError(f"TP={tp} does not divide {name}. These sizes do: {', '.join(map(str, sizes))}.")
-
-
 def free_memory() -> int:
     """Bytes of main memory that new processes can take, within a container's limit if there is one."""
     free = psutil.virtual_memory().available
@@ -41,7 +37,7 @@ def free_memory() -> int:
     return free
 
 
-def require_memory(name: str, tp: int, device: str, shared_out: float, each: float) -> None:
+def require_memory(name: str, tp: int, device: str, shared_out: float, each: float, mend: str = _MEND) -> None:
     """`shared_out` bytes are divided among the ranks, and every rank needs `each` bytes more."""
     if device == "cpu":
         need, free, where = shared_out + tp * each, free_memory(), "of memory"
@@ -50,6 +46,5 @@ def require_memory(name: str, tp: int, device: str, shared_out: float, each: flo
         free = min(torch.cuda.mem_get_info(index)[0] for index in range(tp))
     if need > free:
         raise LabError(
-            f"{name} at TP={tp} needs about {need / GIB:.1f} GiB {where}, and {free / GIB:.1f} GiB is free. "
-            "Free some, or use another TP, a shorter text, a 16-bit dtype or a smaller model."
+            f"{name} at TP={tp} needs about {need / GIB:.1f} GiB {where}, and {free / GIB:.1f} GiB is free. {mend}"
         )

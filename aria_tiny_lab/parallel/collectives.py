@@ -1,7 +1,6 @@
 """Collectives over torch.distributed, each logged before it starts so that a hang leaves a record."""
 
 import json
-import math
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.errors import positive_seconds
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,7 @@ def disagreement(log: list[Collective], size: int) -> str:
 
 
 def timeout_seconds() -> float:
-    text = os.environ.get("ARIA_LAB_TIMEOUT", "60")
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise LabError(f"ARIA_LAB_TIMEOUT must be a positive number of seconds, not {text!r}.")
+    return positive_seconds(os.environ.get("ARIA_LAB_TIMEOUT", "60"), "ARIA_LAB_TIMEOUT")
 
 
 def share_cores(ranks: int) -> int:

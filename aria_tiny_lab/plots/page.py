@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import transformers
 from huggingface_hub.utils import disable_progress_bars
 from huggingface_hub.utils import logging as hub_logging
 from IPython.display import Markdown, display
@@ -25,8 +24,7 @@ from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.provenance import gpu_count
 from aria_tiny_lab.style import image_tag, png
 
-# Their bars and their advice would stay in the page.
-transformers.logging.disable_progress_bar()
+# The hub's bars and its advice would stay in the page.
 disable_progress_bars()
 hub_logging.set_verbosity_error()
 
@@ -104,6 +102,14 @@ def show(figure: Figure, caption: str, alt: str, name: str | None = None) -> Non
     """With a `name`, other pages of the book can show the figure too."""
     markup = f"<figure>{image_tag(figure, alt)}<figcaption>{caption}</figcaption></figure>"
     _html(markup, alt, name, **{"image/png": base64.b64encode(png(figure, 70)).decode()})
+
+
+def choices(question: str, answers: dict[str, str]) -> None:
+    """A question that a published page can answer: each choice opens to show its reply."""
+    parts = (
+        f"<details><summary>{html.escape(a)}</summary><p>{html.escape(b)}</p></details>" for a, b in answers.items()
+    )
+    _html(f'<div class="lab-choices"><p>{html.escape(question)}</p>{"".join(parts)}</div>', question)
 
 
 def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:

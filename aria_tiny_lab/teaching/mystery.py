@@ -5,13 +5,13 @@ import itertools
 import random
 from typing import Any
 
-from aria_tiny_lab.diagnosis.report import Verdict
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.faults.cases import CASES, NOISE
 from aria_tiny_lab.faults.places import DoesNotApply, Target
 from aria_tiny_lab.faults.subjects import LAYERS, SUBJECTS, TRAINED, subject
 from aria_tiny_lab.provenance import DTYPES
 from aria_tiny_lab.teaching.checker import Feedback
+from aria_tiny_lab.verdict import Verdict
 
 _UNBIASED = "The errors are as large as an honest run's, and lean no way."
 # What gives each case away.

@@ -49,11 +49,16 @@ class Trace:
         steps = f"{batch} x {self._prefill} tokens + {tokens - self._prefill} decoded"
         return f"Trace({self._model['model_type']}, {self.dtype}, {steps}, {len(self._tensors)} tensors)"
 
+    @property
+    def modules(self) -> list[str]:
+        """The names that `output` takes, in the order in which the modules finished."""
+        return list(dict.fromkeys(key.partition("#")[0] for key in self._tensors if key.endswith(":out0")))
+
     def output(self, module: str, call: int = 0) -> Tensor:
         """What a module returned, with all steps joined along the token axis. "logits" gives the logits."""
         key = module if module == "logits" else f"{module}#{call}:out0"
         if key not in self._tensors:
-            some = ", ".join(list(dict.fromkeys(key.partition("#")[0] for key in self._tensors))[:4])
+            some = ", ".join(self.modules[:4])
             raise LabError(f"The trace has no output of {module!r} (call {call}). Its modules start with: {some}.")
         return self._tensors[key]
 

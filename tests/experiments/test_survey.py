@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pandas as pd
 import pytest
 
@@ -35,7 +33,7 @@ def test_findings_name_real_configs_and_mends():
 @pytest.mark.parametrize("arguments", [(["../survey"],), ([],), (["llama"], []), (["llama"], [0])])
 def test_bad_requests_are_refused_before_vllm_starts(arguments):
     with pytest.raises(LabError, match="The survey"):
-        survey(*arguments)
+        survey(None, *arguments)
 
 
 def test_the_matrix_tells_kinds_apart_by_shape():
@@ -66,8 +64,7 @@ def cells(engine):
     wrong = {"gpt2": findings_of("phi3"), "ernie4_5": []}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "findings_of", lambda name: wrong.get(name, findings_of(name)))
-        patch.setattr(module, "VllmEngine", lambda: nullcontext(engine))  # vLLM is then imported once for this file
-        table = survey(["aria", "bloom", "falcon", "phimoe", "smollm3", "jamba", *wrong], (1, 2))
+        table = survey(engine, ["aria", "bloom", "falcon", "phimoe", "smollm3", "jamba", *wrong], (1, 2))
     assert table.attrs["provenance"]["versions"]["vllm"] == TESTED
     return table.set_index(["architecture", "tp"])
 
@@ -109,14 +106,13 @@ class TestSurvey:
 
 @pytest.mark.vllm
 @as_tested
-def test_each_of_several_causes_is_located_on_its_own(engine, monkeypatch):
-    monkeypatch.setattr(module, "VllmEngine", lambda: nullcontext(engine))
+def test_each_of_several_causes_is_located_on_its_own(engine):
     places = {
         "flex_olmo/use_configured_final_eps": "model.norm",
         "ministral3/remove_yarn_gain": "model.layers.0.self_attn",
         "ministral3/scale_late_queries": "model.layers.0.self_attn",
         "olmoe/normalise_top_k": "model.layers.0.mlp",
     }
-    table = survey(list(places), [1])
+    table = survey(engine, list(places), [1])
     assert table["location"].tolist() == list(places.values())
     assert set(table["undone"]) == {"rounding noise"}

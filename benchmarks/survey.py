@@ -1,0 +1,17 @@
+"""The whole survey from a cold process: every architecture at TP 1, 2 and 4."""
+
+from measure import measure
+
+SURVEY = """
+from aria_tiny_lab.engines.vllm import VllmEngine
+from aria_tiny_lab.experiments.survey import survey
+
+with VllmEngine() as engine:
+    print(len(survey(engine)))
+"""
+
+if __name__ == "__main__":
+    run, bare = measure("-c", SURVEY), measure("-c", "from vllm import LLM")
+    print(
+        f"{run.output.strip()} cells: {run.seconds:.0f} s, {run.seconds / bare.seconds:.1f} times a bare import of vLLM"
+    )
