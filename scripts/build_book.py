@@ -1,11 +1,16 @@
 """Build the book into _build/html. Jupyter Book's cache sees only the notebooks, so this watches everything else."""
 
+import argparse
 import hashlib
 import os
+import re
 import shutil
+import signal
 import sys
 from importlib import metadata
 from pathlib import Path
+
+from run_chapters import run_chapters
 
 ROOT = Path(__file__).resolve().parent.parent
 _SETTINGS = ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL", "ARIA_LAB_TP", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -31,12 +36,23 @@ def drop_stale_results(root: Path) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, help="chapters to run at once (default: as cores and memory allow)")
+    jobs = parser.parse_args().jobs
+    if jobs is not None and jobs < 1:
+        parser.error(f"JOBS must be 1 or more, not {jobs}")
     drop_stale_results(ROOT)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, not one that the user has registered
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinding is what stops the kernels
+    chapters = re.findall(r"file: (notebooks/\S+)", (ROOT / "_toc.yml").read_text())
+    run_chapters([ROOT / f"{name}.ipynb" for name in chapters], ROOT / "_build" / ".jupyter_cache", jobs)
+
     from jupyter_book.cli.main import main as jupyter_book
 
     # --all writes every page again, so that the landing page shows the figures of this build.
-    sys.exit(jupyter_book(["build", "--all", "-W", "-n", "--keep-going", str(ROOT)]))
+    sys.exit(jupyter_book(["build", "--all", "-W", "-n", "--keep-going", "-q", str(ROOT)]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,3 @@
-import runpy
-import sys
-
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -30,21 +27,3 @@ def test_the_aria_chapter_adds_a_further_checkpoint_and_says_what_it_cannot_run(
     text = "\n".join(out.get("data", {}).get("text/plain", "") for c in notebook.cells for out in c.get("outputs", ()))
     assert f"{small_aria.label} agrees with the stand-in" in text and str(small_aria.folder) not in text
     assert "Not run here: the sweep in vLLM. vLLM is not installed" in text
-
-
-def test_a_change_to_the_package_or_the_settings_drops_the_books_results(tmp_path, monkeypatch):
-    drop = runpy.run_path(ROOT / "scripts/build_book.py")["drop_stale_results"]
-    code, cache = tmp_path / "aria_tiny_lab" / "part.py", tmp_path / "_build" / ".jupyter_cache"
-    code.parent.mkdir()
-
-    def survives():
-        cache.mkdir(parents=True, exist_ok=True)
-        drop(tmp_path)
-        return cache.exists()
-
-    code.write_text("a = 1")
-    assert [survives(), survives()] == [False, True]
-    code.write_text("a = 2")
-    assert [survives(), survives()] == [False, True]
-    monkeypatch.setenv("ARIA_LAB_ARIA", sys.prefix)
-    assert not survives()

@@ -1,0 +1,99 @@
+"""Execute the chapters that have no cached result, several at once, into the cache that Jupyter Book reads.
+
+One chapter alone leaves cores idle: while it imports, draws, or waits for its ranks.
+"""
+
+import os
+import re
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from contextlib import suppress
+from pathlib import Path
+
+import nbformat
+from jupyter_cache import get_cache
+from jupyter_cache.base import CacheBundleIn
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError, DeadKernelError
+
+_GIB_EACH, _MOST = 5, 4
+
+
+def affordable_jobs() -> int:
+    """One where chapters would compete for a GPU, or may load a checkpoint of any size."""
+    from aria_tiny_lab.parallel.capacity import GIB, free_memory
+    from aria_tiny_lab.parallel.collectives import share_cores
+    from aria_tiny_lab.provenance import gpu_count
+
+    if gpu_count() or os.environ.get("ARIA_LAB_ARIA") or os.environ.get("ARIA_LAB_MIXTRAL"):
+        return 1
+    return max(1, min(share_cores(1), free_memory() // (_GIB_EACH * GIB), _MOST))
+
+
+class _Chapter:
+    def __init__(self, path: Path, stopping: threading.Event) -> None:
+        self.path, self.stopping, self.notebook = path, stopping, nbformat.read(path, 4)
+        self.client = NotebookClient(
+            self.notebook,
+            record_timing=False,
+            resources={"metadata": {"path": path.parent}},
+            extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
+            on_cell_execute=self._go_on,
+            startup_timeout=300,
+        )
+
+    def waiting_minutes(self) -> int:
+        """As the chapter's opening tells its reader."""
+        found = re.search(r"about (\d+) of them waiting", self.notebook.cells[0].source)
+        return int(found[1]) if found else 0
+
+    def _go_on(self, **_: object) -> None:
+        if self.stopping.is_set():
+            raise InterruptedError
+
+    def run(self) -> float:
+        self._go_on()
+        start = time.monotonic()
+        self.client.execute()
+        return time.monotonic() - start
+
+    def interrupt(self) -> None:
+        """As Ctrl-C in a notebook does, so that the running cell cleans up after itself."""
+        with suppress(AttributeError, ProcessLookupError):  # it has no kernel yet, or none any more
+            self.client.km.provisioner.process.send_signal(signal.SIGINT)
+
+
+def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None) -> None:
+    """The first failure stops the rest. Whatever finished before it stays cached."""
+    cache, stopping, stale = get_cache(cache_folder), threading.Event(), []
+    for chapter in (_Chapter(path, stopping) for path in paths):
+        try:
+            cache.match_cache_notebook(chapter.notebook)
+        except KeyError:
+            stale.append(chapter)
+    if not stale:
+        return
+    stale.sort(key=_Chapter.waiting_minutes, reverse=True)  # a long one must not be left to run alone at the end
+    jobs = min(jobs or affordable_jobs(), len(stale))
+    if jobs > 1:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # an idle OpenMP thread would spin on a neighbour's core
+    print(f"Running {len(stale)} of the {len(paths)} chapters, {jobs} at a time.", flush=True)
+    with ThreadPoolExecutor(jobs) as pool:
+        runs = {pool.submit(chapter.run): chapter for chapter in stale}
+        try:
+            for count, run in enumerate(as_completed(runs), 1):
+                chapter, seconds = runs[run], run.result()
+                bundle = CacheBundleIn(chapter.notebook, str(chapter.path), data={"execution_seconds": seconds})
+                cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
+                print(f"[{count}/{len(stale)}] {chapter.path.stem}: {seconds:.0f} s", flush=True)
+        except (CellExecutionError, DeadKernelError) as error:
+            sys.exit(f"{error}\n{runs[run].path.name} failed. If memory ran out, try JOBS=1 or LIGHT=1.")
+        finally:
+            stopping.set()
+            while not all(run.done() for run in runs):
+                for chapter in stale:
+                    chapter.interrupt()
+                wait(runs, timeout=10)

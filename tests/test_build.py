@@ -1,0 +1,90 @@
+import signal
+import subprocess
+import sys
+
+import nbformat
+import pytest
+import support
+from build_book import drop_stale_results
+from run_chapters import affordable_jobs, run_chapters
+
+from aria_tiny_lab import provenance
+from aria_tiny_lab.parallel import capacity, collectives
+
+WAITS_WITH_A_FOLDER = """
+import pathlib, tempfile, time
+with tempfile.TemporaryDirectory():
+    pathlib.Path("waiting").touch()
+    time.sleep(600)
+"""
+AFTER = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.05)\n"
+
+
+@pytest.fixture
+def chapters(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
+
+    def write(**sources):
+        for name, source in sources.items():
+            notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
+            notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+            nbformat.write(notebook, tmp_path / f"{name}.ipynb")
+        return [tmp_path / f"{name}.ipynb" for name in sources]
+
+    return write
+
+
+def test_chapters_run_together_and_only_when_they_have_changed(chapters, tmp_path):
+    mark = "with open({!r}, 'a') as file: file.write('ran ')\n"
+    first = mark.format("a") + AFTER.format("b")  # neither can end unless the other has begun
+    run_chapters(chapters(a=first, b=mark.format("b") + AFTER.format("a")), tmp_path / "cache", 2)
+    run_chapters(chapters(a=first, b=mark.format("b")), tmp_path / "cache", 2)
+    assert [(tmp_path / name).read_text() for name in "ab"] == ["ran ", "ran ran "]
+
+
+def test_a_failed_claim_is_named_and_stops_the_other_chapters(chapters, tmp_path, nothing_left):
+    paths = chapters(slow=WAITS_WITH_A_FOLDER, wrong=AFTER.format("waiting") + "assert 1 > 2", late="open('late', 'w')")
+    with pytest.raises(SystemExit, match=r"(?s)AssertionError.*wrong\.ipynb failed"):
+        run_chapters(paths, tmp_path / "cache", 2)
+    assert not (tmp_path / "late").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_build_leaves_nothing(chapters, tmp_path, nothing_left, number):
+    chapters(slow=WAITS_WITH_A_FOLDER)
+    (tmp_path / "notebooks").symlink_to(tmp_path)
+    (tmp_path / "_toc.yml").write_text("- file: notebooks/slow")
+    code = "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)\n"  # a background job inherits "ignore"
+    code += "import build_book as b; b.ROOT = b.Path({!r}); b.main()"
+    command = [sys.executable, "-c", code.format(str(tmp_path)), "--jobs=1"]
+    with subprocess.Popen(command, cwd=support.ROOT / "scripts") as build:
+        assert support.eventually((tmp_path / "waiting").exists, 120)
+        build.send_signal(number)
+        assert build.wait(120) == 128 + number
+
+
+@pytest.mark.parametrize(("gib", "cores", "gpus", "jobs"), [(7, 8, 0, 1), (23, 2, 0, 2), (16, 8, 0, 3), (99, 8, 1, 1)])
+def test_chapters_run_together_only_where_there_is_room(monkeypatch, gib, cores, gpus, jobs):
+    monkeypatch.setattr(capacity, "free_memory", lambda: gib * 2**30)
+    monkeypatch.setattr(collectives, "share_cores", lambda ranks: cores)
+    monkeypatch.setattr(provenance, "gpu_count", lambda: gpus)
+    for name in ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL"):
+        monkeypatch.delenv(name, raising=False)
+    assert affordable_jobs() == jobs
+
+
+def test_a_change_to_the_package_or_the_settings_drops_the_books_results(tmp_path, monkeypatch):
+    code, cache = tmp_path / "aria_tiny_lab" / "part.py", tmp_path / "_build" / ".jupyter_cache"
+    code.parent.mkdir()
+
+    def survives():
+        cache.mkdir(parents=True, exist_ok=True)
+        drop_stale_results(tmp_path)
+        return cache.exists()
+
+    code.write_text("a = 1")
+    assert [survives(), survives()] == [False, True]
+    code.write_text("a = 2")
+    assert [survives(), survives()] == [False, True]
+    monkeypatch.setenv("ARIA_LAB_ARIA", sys.prefix)
+    assert not survives()
