@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from aria_tiny_lab.errors import printable
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#666666")
-BLUE, RED, GREEN, ORANGE, PURPLE, SKY, GREY = COLOURS
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#666666")
+BLUE, RED, GREEN, ORANGE, PURPLE, GREY = COLOURS
 _WIDTH, _PHONE_WIDTH = 7.6, 4.3  # inches
 
 

@@ -74,10 +74,13 @@ def compare_logprobs(reference: Any, candidate: Any, dtype: str | torch.dtype | 
     floor = step if narrow else FLOAT32_NOISE
     beyond = ~(table["error"] <= (FAULT * step if verdict == Verdict.LOGIC else floor))
     beyond |= table["gap_moved"] > CONFIDENT * step
-    table = table.assign(floor=floor, status=(beyond & verdict.is_fault).map({True: "fault", False: "noise"}))
+    table = table.assign(floor=floor, status="noise")
+    table.loc[(table["error"] > NOISE * floor) & (verdict != Verdict.NOISE), "status"] = "doubtful"
+    table.loc[beyond & verdict.is_fault, "status"] = "fault"
 
     notes = [] if verdict.is_fault else [reason[0].upper() + reason[1:]]
-    notes.append(f"Compared {len(table)} positions in {table['sequence'].nunique()} sequences.")
+    sequences = table["sequence"].nunique()
+    notes.append(f"Compared {len(table)} positions in {sequences} sequence{'s' * (sequences > 1)}.")
     flips = table[table["reference_top"] != table["candidate_top"]]
     for row in flips.head(1).itertuples():
         margin = f"{row.margin:.3g} nats" if math.isfinite(row.margin) else "more than its list shows"

@@ -32,34 +32,28 @@ class Report:
 
     def figure(self) -> "Figure":
         """Each comparison's error against its noise floor."""
-        from aria_tiny_lab.style import BLUE, GREY, RED, literal, new_figure
+        from aria_tiny_lab.style import BLUE, GREY, ORANGE, RED, literal, new_figure
 
         figure, ax = new_figure(height=2.9)
         table, least = self.table.reset_index(drop=True), self.table["floor"].median() / 30
         error = table["error"].fillna(1e3).clip(least, 1e3)  # exact and non-finite values go to the edges
-        faulty = table["status"] == "fault"
-        ax.fill_between(
-            table.index,
-            least / 2,
-            table["floor"].clip(least),
-            step="mid",
-            color=GREY,
-            alpha=0.25,
-            lw=0,
-            label="noise floor",
-        )
-        ax.plot(error[~faulty], ".", color=BLUE, markersize=4, label="error within the noise")
-        ax.plot(error[faulty], "x", color=RED, markersize=5, label="fault")
+        floor = table["floor"].clip(least)
+        ax.fill_between(table.index, least / 2, floor, step="mid", color=GREY, alpha=0.25, lw=0, label="noise floor")
+        marks = {"noise": (".", BLUE), "doubtful": ("^", ORANGE), "fault": ("x", RED)}
+        statuses = table["status"].where(table["status"].isin(marks), "noise")
+        for status, (mark, colour) in marks.items():
+            if (chosen := statuses == status).any():
+                ax.plot(error[chosen], mark, color=colour, markersize=4, label=status)
         if "layer" in table:
             starts = table.dropna(subset="layer").drop_duplicates("layer")["layer"].astype(int)
             starts = starts.iloc[:: len(starts) // 12 + 1]
             ax.set_xticks(starts.index, starts)
             ax.set(xlabel="layer (a mark for each input and output)", ylabel="relative error")
         else:
-            ax.set(xlabel="position", ylabel="error (nats)")
+            ax.set(xlabel="the positions compared, in order", ylabel="error (nats)")
         ax.set(yscale="log", ylim=(least / 2, None))
         figure.suptitle(literal(repr(self).partition("\n")[0]) + " (measured)", fontsize=10)
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
         return figure
 
     def _repr_html_(self) -> str:

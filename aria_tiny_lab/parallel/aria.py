@@ -84,7 +84,8 @@ class MoE(nn.Module):
         self.name, self.group, self.top_k = weights.name, group, shape.top_k
         self.router = (weights / "router")[:]
         self.experts = RoutedExperts(weights / "experts", group)
-        self.shared_experts = MLP(weights / "shared_experts", group)  # as released: reduce_results keeps its default
+        # As released: reduce_results keeps its default.
+        self.shared_experts = MLP(weights / "shared_experts", group)
 
     def forward(self, x: Tensor) -> Tensor:
         logits, chosen = F.linear(x, self.router).topk(self.top_k)

@@ -44,10 +44,6 @@ def note(text: str) -> None:
     _html(f'<p class="lab-note"><em>{html.escape(printable(text))}</em></p>', text)
 
 
-def not_run(what: str, why: str) -> None:
-    note(f"Not run here: {what}. {why}")
-
-
 @contextmanager
 def optional(what: str, required: bool = False) -> Iterator[None]:
     """A further series, such as a real checkpoint. If it cannot run or disagrees, the page says so and goes on."""
@@ -60,7 +56,8 @@ def optional(what: str, required: bool = False) -> Iterator[None]:
         if isinstance(error, AssertionError):
             note(f"Here, {what} does not agree with this chapter. {reason}")
         else:
-            not_run(what, reason if isinstance(error, LabError) else f"It raised {type(error).__name__}: {reason}")
+            why = reason if isinstance(error, LabError) else f"It raised {type(error).__name__}: {reason}"
+            note(f"Not run here: {what}. {why}")
 
 
 def in_vllm(what: str) -> AbstractContextManager[None]:
@@ -78,8 +75,14 @@ def _cell(value: Any) -> str:
     if value is None or value is pd.NA or value != value:
         return ""
     if isinstance(value, float):
-        return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:z.4g}"
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:z.4g}"
     return printable(str(value))
+
+
+def _breakable(text: str) -> str:
+    """A name may break after a dot, and garbage anywhere. The mark is a character that `printable` spells out."""
+    text = re.sub(r"(?<=\w[._])(?=[a-zA-Z_]\w{3})", "\u200b", text) if len(text) > 24 else text
+    return re.sub(r"([^\s\u200b]{20})(?=[^\s\u200b]{4})", "\\1\u200b", text)
 
 
 def table(frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = None) -> None:
@@ -89,9 +92,7 @@ def table(frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = No
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
     with pd.option_context("display.max_colwidth", None):
-        # Garbage can be one very long word. It gets places to break, marked by a character that `printable` removes.
-        breakable = cells.map(lambda text: re.sub(r"(\S{20})(?=\S{4})", "\\1\u200b", text))
-        body = breakable.to_html(index=False, border=0, justify="left").replace("\u200b", "<wbr>")
+        body = cells.map(_breakable).to_html(index=False, border=0, justify="left").replace("\u200b", "<wbr>")
     style = "<style>.lab-table table.dataframe :is(td,th){text-align:left;max-width:none}</style>"
     # The two "ignore" classes keep dollars in a model's text from being typeset.
     box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{body}</div>'

@@ -67,7 +67,7 @@ class Exercise:
         try:
             results = [function(*copy.deepcopy(arguments)) for arguments in self.inputs]
         except NotImplementedError:
-            return Feedback(False, "Write the function's body, then run this cell again.")
+            return Feedback(False, "In a notebook, write the function's body and run this cell again.")
         except Exception as error:
             return Feedback(False, f"Your function raises {one_line(error, 200)}")
         if not (difference := self._first_difference(results, self.answer)):

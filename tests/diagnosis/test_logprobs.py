@@ -142,3 +142,11 @@ def test_a_reply_agrees_with_itself_after_a_tool_has_sorted_its_keys():
     entry = {"7": {"logprob": -2.3, "rank": 2}, "5": {"logprob": -0.4, "rank": 1}}
     reply = {"choices": [{"prompt_logprobs": [None, entry, entry]}]}
     assert compare_logprobs(reply, json.loads(json.dumps(reply, sort_keys=True))).verdict == "rounding noise"
+
+
+def test_beside_a_fault_a_smaller_error_is_not_called_noise():
+    logits, noise = draw()
+    size = torch.tensor([0, 0.05] + [1] * 30)[:, None]
+    report = compare_logprobs(logits, logits + size * noise)
+    assert report.table["status"][:3].tolist() == ["noise", "doubtful", "fault"]
+    assert [line.get_label() for line in report.figure().axes[0].lines] == ["noise", "doubtful", "fault"]

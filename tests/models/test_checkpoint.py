@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import small_model
+from transformers import logging
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.models.checkpoint import resolve
@@ -48,3 +49,17 @@ def test_pickled_weights_are_never_loaded(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(LabError, match="Pickled weights are never loaded"):
         resolve(tmp_path).load()
+
+
+def test_loading_draws_no_bar_and_leaves_the_callers_settings(tmp_path, capfd):
+    model, bars, verbosity = small_model(), [], logging.get_verbosity()
+    model.save_pretrained(tmp_path)
+    capfd.readouterr()
+    before = logging.set_tqdm_hook(lambda bar, args, options: bars.append(options) or bar(*args, **options))
+    try:
+        resolve(tmp_path).load()
+        assert not bars and capfd.readouterr() == ("", "") and logging.get_verbosity() == verbosity
+        type(model).from_pretrained(tmp_path)
+        assert bars
+    finally:
+        logging.set_tqdm_hook(before)

@@ -104,6 +104,25 @@ def test_a_solution_is_hidden_until_asked_for(page, base):
     assert "def partial_sum" in solution.locator("pre").inner_text()
 
 
+def test_a_phone_gets_a_figure_with_its_panels_stacked(page, base):
+    page.goto(f"{base}notebooks/02_aria_symptom.html")
+    image, tall = page.locator("article figure img").first, "image => image.naturalHeight > image.naturalWidth"
+    assert image.evaluate(tall)
+    page.set_viewport_size({"width": 1200, "height": 800})
+    page.reload()
+    assert not image.evaluate(tall)
+
+
+def test_a_mystery_answers_the_verdict_that_is_opened(page, base):
+    page.goto(f"{base}notebooks/15_mysteries.html")
+    replies = []
+    for choice in page.locator(".lab-choices").first.locator("details").all():
+        assert not choice.locator("p").is_visible()
+        choice.locator("summary").click()
+        replies.append(choice.locator("p").inner_text().partition(".")[0])
+    assert sorted(replies) == ["Not yet", "Not yet", "Right"]
+
+
 def test_search_finds_a_chapter(page, base):
     page.goto(f"{base}search.html?q=philox")
     assert "Which kernel made this table" in page.locator("#search-results li").first.inner_text()

@@ -96,3 +96,10 @@ def test_an_output_is_found_by_its_modules_name():
     assert torch.equal(trace.output("model.embed_tokens"), model.model.embed_tokens(IDS))
     with pytest.raises(LabError, match="no output of 'nowhere'"):
         trace.output("nowhere")
+
+
+def test_modules_are_listed_in_the_order_that_they_finished(saved):
+    trace = Trace.load(saved)
+    wanted = ["model.embed_tokens", "model.layers.0.self_attn.o_proj", "model.layers.0.self_attn", "lm_head"]
+    assert [name for name in trace.modules if name in wanted] == wanted
+    assert all(trace.output(name).numel() for name in trace.modules)
