@@ -33,6 +33,14 @@ def affordable_jobs() -> int:
     return max(1, min(share_cores(1), free_memory() // (_GIB_EACH * GIB), _MOST))
 
 
+def _with_share_of_cores(jobs: int) -> dict[str, str]:
+    """The kernels' environment. Thread pools that share a core spend their time waiting for each other."""
+    from aria_tiny_lab.parallel.collectives import share_cores
+
+    share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
+    return share | dict(os.environ)
+
+
 class _Chapter:
     def __init__(self, path: Path, stopping: threading.Event) -> None:
         self.path, self.stopping, self.notebook = path, stopping, nbformat.read(path, 4)
@@ -54,10 +62,10 @@ class _Chapter:
         if self.stopping.is_set():
             raise InterruptedError
 
-    def run(self) -> float:
+    def run(self, env: dict[str, str]) -> float:
         self._go_on()
         start = time.monotonic()
-        self.client.execute()
+        self.client.execute(env=env)
         return time.monotonic() - start
 
     def interrupt(self) -> None:
@@ -78,11 +86,10 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
         return
     stale.sort(key=_Chapter.waiting_minutes, reverse=True)  # a long one must not be left to run alone at the end
     jobs = min(jobs or affordable_jobs(), len(stale))
-    if jobs > 1:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # an idle OpenMP thread would spin on a neighbour's core
+    env = _with_share_of_cores(jobs)
     print(f"Running {len(stale)} of the {len(paths)} chapters, {jobs} at a time.", flush=True)
     with ThreadPoolExecutor(jobs) as pool:
-        runs = {pool.submit(chapter.run): chapter for chapter in stale}
+        runs = {pool.submit(chapter.run, env): chapter for chapter in stale}
         try:
             for count, run in enumerate(as_completed(runs), 1):
                 chapter, seconds = runs[run], run.result()
