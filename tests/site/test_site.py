@@ -123,6 +123,12 @@ def test_a_mystery_answers_the_verdict_that_is_opened(page, base):
     assert sorted(replies) == ["Not yet", "Not yet", "Right"]
 
 
+def test_the_field_guide_prints_on_one_sheet(page, base):
+    page.goto(f"{base}book/field_guide.html")
+    margins = dict.fromkeys(("top", "bottom", "left", "right"), "1cm")
+    assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4", margin=margins))) == 1
+
+
 def test_search_finds_a_chapter(page, base):
     page.goto(f"{base}search.html?q=philox")
     assert "Which kernel made this table" in page.locator("#search-results li").first.inner_text()
