@@ -86,7 +86,7 @@ def compare_logprobs(reference: Any, candidate: Any, dtype: str | torch.dtype | 
         margin = f"{row.margin:.3g} nats" if math.isfinite(row.margin) else "more than its list shows"
         notes.append(
             f"First divergence: {_where(row)}, {row.reference_top!r} against {row.candidate_top!r}, "
-            f"where the reference's margin is {margin}. First choices differ at {len(flips)} positions."
+            f"where the reference's margin is {margin}. First choices differ at {len(flips)} of the positions."
         )
     if verdict == Verdict.NOISE:
         limit = FAULT * step if narrow else FLOAT32_NOISE
