@@ -2,15 +2,16 @@
 #   LIGHT=1                  leave out vLLM and Triton; remembered until LIGHT=0
 #   PYTHON=/path/to/python   use that environment instead of .venv, keeping its torch, vLLM and AITER
 #   JOBS=1                   run the chapters one at a time, and not as many as cores and memory allow
-# PYTHON counts only on the command line: other tools export PYTHON, and that is no request to install into it.
-OWN := $(if $(filter command line,$(origin PYTHON)),$(PYTHON))
+# PYTHON and JOBS count only on the command line: other tools export them, and mean something else.
+given = $(if $(filter command line,$(origin $1)),$($1))
+OWN := $(call given,PYTHON)
 RUN := $(or $(OWN),.venv/bin/python)
 PORT ?= 8000
 
 .PHONY: book test lab serve lint check-site setup
 
 book: setup
-	"$(RUN)" scripts/build_book.py $(if $(JOBS),--jobs=$(JOBS))
+	"$(RUN)" scripts/build_book.py $(addprefix --jobs=,$(call given,JOBS))
 
 test: setup
 	"$(RUN)" -m pytest $(ARGS)
