@@ -48,11 +48,10 @@ def main() -> None:
             signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinding is what stops the kernels
     chapters = re.findall(r"file: (notebooks/\S+)", (ROOT / "_toc.yml").read_text())
     run_chapters([ROOT / f"{name}.ipynb" for name in chapters], ROOT / "_build" / ".jupyter_cache", jobs)
-
-    from jupyter_book.cli.main import main as jupyter_book
-
+    # A new process, since one of Sphinx's extensions inspects every live object, and torch's warn when it does.
+    jupyter_book = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
     # --all writes every page again, so that the landing page shows the figures of this build.
-    sys.exit(jupyter_book(["build", "--all", "-W", "-n", "--keep-going", "-q", str(ROOT)]))
+    os.execv(sys.executable, [*jupyter_book, "build", "--all", "-W", "-n", "--keep-going", "-q", str(ROOT)])
 
 
 if __name__ == "__main__":
