@@ -10,7 +10,11 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from huggingface_hub.utils import logging as hub_logging
 from run_chapters import run_chapters
+
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models import hub
 
 ROOT = Path(__file__).resolve().parent.parent
 _SETTINGS = ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL", "ARIA_LAB_TP", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -35,12 +39,22 @@ def drop_stale_results(root: Path) -> None:
         stamp.write_text(digest)
 
 
+def fetch_donor() -> None:
+    """Most chapters need it. Once it is cached, this asks nothing of the network."""
+    hub_logging.set_verbosity_error()  # it would report each retry
+    try:
+        hub.fetch(hub.DONOR)
+    except LabError as error:
+        sys.exit(f"{error}\nNo chapter was run. Run `make book` again when the model can be fetched.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, help="chapters to run at once (default: as cores and memory allow)")
     jobs = parser.parse_args().jobs
     if jobs is not None and jobs < 1:
         parser.error(f"JOBS must be 1 or more, not {jobs}")
+    fetch_donor()
     drop_stale_results(ROOT)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, not one that the user has registered
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

@@ -125,4 +125,4 @@ def resolve(name: str | Path, *, weights: bool = True) -> Checkpoint:
         return Checkpoint(name, path.absolute())
     if not name or path.exists() or name.startswith((".", "/", "~")):
         raise LabError(f"The model {name!r} is not a folder. Use tiny-aria, tiny-mixtral, a folder or a hub id.")
-    return Checkpoint(name, hub.fetch(name, hub.EVERYTHING if weights else hub.CONFIG))
+    return Checkpoint(name, hub.fetch(name, weights))

@@ -19,7 +19,7 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models import hub
 from aria_tiny_lab.models.cache import cached
 
-DONOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DONOR = hub.DONOR
 SLICES = 8
 _GROUPS = 4  # the donor's 3 groups of 3 heads are padded with zeros to 4 of 4, so that TP 2, 4 and 8 divide them
 _IMAGE_TOKEN = 16  # a special token that the donor never uses
@@ -96,7 +96,7 @@ def _pad_heads(weight: Tensor, groups: int, head_dim: int, per_group: int) -> Te
 
 
 def _build(out: Path, shared: int) -> None:
-    donor = hub.fetch(DONOR, hub.EVERYTHING)
+    donor = hub.fetch(DONOR)
     source = json.loads((donor / "config.json").read_text())
     dense = {name.removesuffix(".weight"): w.float() for name, w in load_file(donor / "model.safetensors").items()}
     hidden, groups = source["hidden_size"], source["num_key_value_heads"]
