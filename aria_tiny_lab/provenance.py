@@ -2,6 +2,8 @@
 
 import platform
 from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ import torch
 from aria_tiny_lab.errors import LabError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_PACKAGES = ("aria-tiny-lab", "torch", "transformers", "vllm", "triton", "amd-aiter")
+_PACKAGES = ("aria-tiny-lab", "torch", "transformers", "vllm", "triton")
 
 
 def parse_dtype(name: str | torch.dtype) -> torch.dtype:
@@ -30,8 +32,26 @@ def version_of(package: str) -> str | None:
         return None
 
 
+def has_aiter() -> bool:
+    """Whether `import aiter` gives AMD's library, and not the unrelated package of that name."""
+    spec = find_spec("aiter")
+    return bool(spec and spec.origin and Path(spec.origin).with_name("jit").is_dir())
+
+
+def aiter_version() -> str | None:
+    """Builds from before December 2025 are installed as "aiter"."""
+    return version_of("amd-aiter") or (version_of("aiter") if has_aiter() else None)
+
+
 def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def rocm_architecture() -> str | None:
+    """Such as "gfx942". None without an AMD GPU."""
+    if not (torch.version.hip and gpu_count()):
+        return None
+    return torch.cuda.get_device_properties(0).gcnArchName.partition(":")[0]
 
 
 def device_for(ranks: int = 1) -> str:
@@ -52,5 +72,6 @@ def provenance(
     **more: Any,
 ) -> dict[str, Any]:
     versions = {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES}
+    versions["amd-aiter"] = aiter_version()
     known = {"versions": versions, "device": device, "model": model, "dtype": dtype, "seed": seed}
     return known | {"kernels": kernels or {}} | more

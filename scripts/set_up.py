@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-HELD = ("torch", "transformers", "triton", "pytorch-triton-rocm", "triton-rocm", "vllm", "amd-aiter")
+HELD = ("torch", "transformers", "triton", "pytorch-triton-rocm", "triton-rocm", "vllm", "amd-aiter", "aiter")
 TOOLS = "book,test,dev"
 
 

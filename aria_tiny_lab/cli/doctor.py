@@ -14,7 +14,7 @@ from aria_tiny_lab.kernels.casts import Rounding
 from aria_tiny_lab.kernels.fingerprint import fingerprint
 from aria_tiny_lab.kernels.rms_norm import KERNELS, Kernel, get_kernel
 from aria_tiny_lab.parallel.capacity import GIB, free_memory
-from aria_tiny_lab.provenance import device_for, device_name, gpu_count, provenance, version_of
+from aria_tiny_lab.provenance import device_for, device_name, gpu_count, provenance, rocm_architecture, version_of
 
 
 def _torch_kernel() -> Kernel:
@@ -56,7 +56,7 @@ def examine_machine() -> Result:
     found = {name: _examine(name) for name in (*KERNELS, "torch")}
     origins = {name: entry["origin"] for name, (entry, _) in found.items() if entry["available"]}
     about = provenance(device_name(device), dtype="bfloat16", seed=0, kernels=origins)
-    architecture = torch.cuda.get_device_properties(0).gcnArchName if gpus and torch.version.hip else None
+    architecture = rocm_architecture()
     vllm = why_not() or ("ready, on GPUs" if gpus else "ready, on the CPU through the lab's plugin")
     vllm += f" (untested: the lab was tested with {TESTED})" if not why_not() and installed != TESTED else ""
     engines = {

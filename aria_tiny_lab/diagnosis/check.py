@@ -10,6 +10,7 @@ import torch
 
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.engines import vllm_platforms
 from aria_tiny_lab.engines.base import Running
 from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
@@ -50,7 +51,7 @@ def _prepared(
     checkpoint = resolve(model, weights=False)
     engine.require_division(checkpoint, tp)
     dtype = dtype or checkpoint.default_dtype(engine.device(tp))
-    engine.host(engine.device(tp))  # it imports vLLM meanwhile
+    engine.host(engine.device(tp), dtype)  # it imports vLLM meanwhile
     if tiny:
         with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
             small, dropped = tiny_checkpoint(checkpoint, tp, Path(folder))
@@ -65,10 +66,8 @@ def _prepared(
 
 
 def _never_exercised(checkpoint: Checkpoint, device: str) -> Iterator[str]:
-    if device == "cpu":
-        yield "GPU kernels"
-        if getattr(checkpoint.text_config, "kv_lora_rank", None):
-            yield "the latent KV cache (plain attention ran in its place)"
+    if device == "cpu" and getattr(checkpoint.text_config, "kv_lora_rank", None):
+        yield "the latent KV cache (plain attention ran in its place)"
     if checkpoint.config is not checkpoint.text_config:
         yield "image and audio inputs"
     yield from ("quantisation", "compiled graphs", f"positions past {PREFILL + DECODE_STEPS}")
@@ -94,7 +93,8 @@ def check(
         at_tp_1 = report.verdict if tp == 1 else None
         if report.verdict.is_fault and tp > 1:
             try:
-                single = diagnose_in_vllm(engine, checkpoint, 1, chosen)
+                with engine.on_one_device([tp]):
+                    single = diagnose_in_vllm(engine, checkpoint, 1, chosen)
                 at_tp_1, place = single.verdict, f" at {single.location}" if single.location else ""
                 shows = "also shows" if at_tp_1.is_fault else "does not show"
                 report.notes.append(f"A fault {shows} at TP=1, which gives: {at_tp_1}{place}.")
@@ -103,6 +103,7 @@ def check(
 
     ran = report.provenance["vllm_class"]
     fallback = " That is its Transformers backend, not a model file of its own." if is_fallback(ran) else ""
+    dropped += vllm_platforms.not_exercised(device, chosen, tp, engine.local)
     skipped = dict.fromkeys([*dropped, *_never_exercised(checkpoint, device)])
     report.notes += [f"vLLM ran {ran} at TP={tp}.{fallback}", f"Not exercised: {'; '.join(skipped)}.", *engine.notes]
     more = {"tp": tp, "tiny": tiny, "vllm_class": ran, "verdict_at_tp_1": at_tp_1}

@@ -1,7 +1,7 @@
 """The interface that every engine has, so that experiments and plots do not know which one ran."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -52,7 +52,8 @@ class Engine(ABC, Generic[R]):
     running: type[R]
 
     def __init__(self) -> None:
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[tuple[tuple[str, str], ...], Host] = {}  # by their environment
+        self._widest = 1
         self._stack = ExitStack()
         self.notes: list[str] = []
         self.kernels: dict[str, str] = {}  # each is "real" or "emulated"
@@ -65,19 +66,30 @@ class Engine(ABC, Generic[R]):
         self._stack.close()
 
     def device(self, tp: int) -> str:
-        return device_for(tp)
+        return device_for(max(tp, self._widest))
 
-    def host(self, device: str) -> Host:
-        if device not in self._hosts or self._hosts[device].process.poll() is not None:
-            self._hosts[device] = self._stack.enter_context(self._new_host(device))
-        return self._hosts[device]
+    @contextmanager
+    def on_one_device(self, tps: Iterable[int]) -> Iterator[None]:
+        """Run these sizes where the largest can run. A control on another device would change two things at once."""
+        before, self._widest = self._widest, max([self._widest, *tps])
+        try:
+            yield
+        finally:
+            self._widest = before
+
+    def host(self, device: str, dtype: torch.dtype = torch.bfloat16) -> Host:
+        environment = self._environment(device, dtype)
+        key = tuple(environment.items())
+        if key not in self._hosts or self._hosts[key].process.poll() is not None:
+            self._hosts[key] = self._stack.enter_context(self._new_host(device, environment))
+        return self._hosts[key]
 
     @contextmanager
     def start(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int = 128) -> Iterator[R]:
         """`tokens` is the longest sequence that the model will see."""
         self.require_fit(checkpoint, tp, dtype, tokens)
         size, *worker = self._plan(checkpoint, tp, dtype, tokens)
-        with self.host(self.device(tp)).ranks(size, *worker) as ranks:
+        with self.host(self.device(tp), dtype).ranks(size, *worker) as ranks:
             yield self.running(ranks)
 
     def require_division(self, checkpoint: Checkpoint, *tps: int) -> None:
@@ -95,8 +107,11 @@ class Engine(ABC, Generic[R]):
     def require_fit(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> None:
         """Raise, without starting anything, unless the model can run at this TP on this machine."""
 
+    def _environment(self, device: str, dtype: torch.dtype) -> dict[str, str]:
+        return {}
+
     @abstractmethod
-    def _new_host(self, device: str) -> Host: ...
+    def _new_host(self, device: str, environment: dict[str, str]) -> Host: ...
 
     @abstractmethod
     def _plan(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[Any, ...]:

@@ -87,9 +87,9 @@ class LabEngine(Engine[Running]):
         weights = checkpoint.parameters * dtype.itemsize
         capacity.require_memory(checkpoint.name, tp, self.device(tp), weights + 5 * logits, 2 * logits + 2**27)
 
-    def _new_host(self, device: str) -> Host:
+    def _new_host(self, device: str, environment: dict[str, str]) -> Host:
         self.kernels["torch"] = "real"
-        return Host([__name__])
+        return Host([__name__], environment)
 
     def _plan(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[Any, ...]:
         c = checkpoint.text_config

@@ -16,14 +16,13 @@ import httpx
 import torch
 from packaging.version import Version
 
+from aria_tiny_lab.engines import vllm_platforms
 from aria_tiny_lab.engines.base import Engine, Running
 from aria_tiny_lab.engines.replies import Reply
-from aria_tiny_lab.engines.vllm_cpu import SWITCH
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.aria_layout import check_weights
 from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.parallel import capacity
-from aria_tiny_lab.parallel.collectives import timeout_seconds
 from aria_tiny_lab.parallel.ranks import Host, Ranks, Remote
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.provenance import device_for, dtype_name, version_of
@@ -96,7 +95,7 @@ class VllmEngine(Engine[VllmRunning]):
             self.notes.append(f"vLLM {installed} is untested: the lab was tested with {TESTED}.")
 
     def device(self, tp: int) -> str:
-        return device_for(tp if self.local else 1)
+        return super().device(tp) if self.local else device_for()
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         return capacity.dividing_sizes(checkpoint.text_config)
@@ -107,29 +106,22 @@ class VllmEngine(Engine[VllmRunning]):
         self.require_division(checkpoint, tp)
         if checkpoint.config.model_type == "aria":
             check_weights(checkpoint)
-        weights, logits = checkpoint.parameters * dtype.itemsize, 4 * tokens * checkpoint.text_config.vocab_size
-        each = _kv_bytes(checkpoint, tp, dtype, tokens) + 3 * logits + 2**28
         if self.local:
-            capacity.require_memory(checkpoint.name, tp, self.device(tp), weights + 5 * logits + 2**30, each)
+            capacity.require_memory(checkpoint.name, tp, self.device(tp), *_memory(checkpoint, tp, dtype, tokens))
 
-    def _new_host(self, device: str) -> Host:
-        env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", SWITCH: str(int(device == "cpu"))}
+    def _environment(self, device: str, dtype: torch.dtype) -> dict[str, str]:
+        return vllm_platforms.environment(device, dtype, self.local)
+
+    def _new_host(self, device: str, environment: dict[str, str]) -> Host:
         if device == "cpu":
-            env |= {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-            env |= {"VLLM_MLA_DISABLE": "1", "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1", "VLLM_USE_V2_MODEL_RUNNER": "0"}
-            env |= {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
             self.kernels["vllm's attention and top-k ops, by the CPU plugin"] = "emulated"
-        else:
-            env |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
         self.kernels["vllm"] = "real"
-        return Host([_DRIVER, *self.preload], env, self.local)
+        return Host([_DRIVER, *self.preload], environment, self.local)
 
     def _arguments(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> dict[str, Any]:
-        worker = "vllm_cpu.worker.CpuWorker" if self.device(tp) == "cpu" else "vllm_gpu.GpuWorker"
         arguments: dict[str, Any] = {
             "tensor_parallel_size": tp,
             "dtype": dtype_name(dtype),
-            "worker_cls": f"aria_tiny_lab.engines.{worker}",
             "load_format": "safetensors",
             "enforce_eager": True,  # hooks and switches do not reach a compiled graph
             "enable_prefix_caching": False,  # a cached prefix would outlive a switch
@@ -142,10 +134,8 @@ class VllmEngine(Engine[VllmRunning]):
         }
         if checkpoint.config is not checkpoint.text_config:
             arguments["language_model_only"] = True
-        if self.device(tp) == "cpu":
-            arguments["cpu_distributed_timeout_seconds"] = arguments["distributed_timeout_seconds"] = (
-                int(timeout_seconds()) + 60
-            )
+        shared_out, each = _memory(checkpoint, tp, dtype, tokens)
+        arguments |= vllm_platforms.arguments(self.device(tp), shared_out / tp + each, self.arguments)
         return arguments | self.arguments
 
     def _plan(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[Any, ...]:
@@ -169,7 +159,8 @@ class VllmEngine(Engine[VllmRunning]):
             checkpoint, tp, dtype, tokens
         )
         command = ["serve", str(checkpoint.folder), *(_flag(*item) for item in arguments.items())]
-        with self.host(self.device(tp)).ranks(1, Remote(_DRIVER, "ServerProcess"), command, self.local, fixed) as ranks:
+        host = self.host(self.device(tp), dtype)
+        with host.ranks(1, Remote(_DRIVER, "ServerProcess"), command, self.local, fixed) as ranks:
             server = Server(f"http://127.0.0.1:{port}", str(arguments["served_model_name"]), ranks)
             with progress(None, "Starting vllm serve") as bar:
                 while not _answers(server.url):
@@ -177,6 +168,12 @@ class VllmEngine(Engine[VllmRunning]):
                     bar.update()
                     time.sleep(0.25)
             yield server
+
+
+def _memory(checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> tuple[int, int]:
+    """The bytes that the ranks share out, and those that each needs besides."""
+    weights, logits = checkpoint.parameters * dtype.itemsize, 4 * tokens * checkpoint.text_config.vocab_size
+    return weights + 5 * logits + 2**30, _kv_bytes(checkpoint, tp, dtype, tokens) + 3 * logits + 2**28
 
 
 def _kv_bytes(checkpoint: Checkpoint, tp: int, dtype: torch.dtype, tokens: int) -> int:

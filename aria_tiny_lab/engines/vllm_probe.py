@@ -25,6 +25,11 @@ PLACE, FIXED = "ARIA_LAB_PLACE", "ARIA_LAB_FIXED"  # the ranks' shared folder; w
 _OWN_PROVIDERS = {"aiter": "aiter", "vllm": "vllm_c"}
 
 
+def is_vllms_aria_block(module: Any) -> bool:
+    """transformers has a class of the same name. vLLM's Transformers backend runs that one, and wires it rightly."""
+    return (type(module).__module__, type(module).__name__) == ("vllm.model_executor.models.aria", "AriaTextMoELayer")
+
+
 def _logged(log: Log, names: dict[int, str], op: str, collective: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def logged(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         frame: Any = sys._getframe(1)
@@ -53,7 +58,7 @@ class Probe:
         from vllm.distributed import get_tp_group
 
         super().load_model(*args, **kwargs)  # type: ignore[misc]
-        blocks = [m for m in self.get_model().modules() if type(m).__name__ == "AriaTextMoELayer"]
+        blocks = filter(is_vllms_aria_block, self.get_model().modules())
         self._reduced_twice = [b.shared_experts.down_proj for b in blocks if b.shared_experts.down_proj.reduce_results]
         self.lab_set_fixed(os.environ.get(FIXED) == "1")
         group = get_tp_group()

@@ -36,13 +36,17 @@ def _summary(per_token: Tensor) -> dict[str, float]:
 
 
 def _choose_sizes(
-    engine: Engine, checkpoint: Checkpoint, asked: Sequence[int] | None, dtype: torch.dtype, tokens: int
+    engine: Engine, checkpoint: Checkpoint, asked: Sequence[int] | None, dtype: torch.dtype | None, tokens: int
 ) -> tuple[list[int], list[str]]:
     """The sizes to run, and why any default size was skipped. A size that was asked for is never skipped."""
     sizes, skipped = [], []
+    on_several_gpus = engine.device(2) != "cpu"
     for tp in sorted(set(asked or DEFAULT_SIZES)):
         try:
-            engine.require_fit(checkpoint, tp, dtype, tokens)
+            with engine.on_one_device(asked or ()):
+                engine.require_fit(checkpoint, tp, dtype or checkpoint.default_dtype(engine.device(tp)), tokens)
+            if not asked and on_several_gpus and engine.device(tp) == "cpu":
+                raise LabError(f"TP={tp} needs {tp} GPUs. Ask for it by name to run every size on the CPU.")
             sizes.append(tp)
         except LabError as error:
             if asked:
@@ -56,7 +60,8 @@ def _choose_sizes(
 def _baseline_size(engine: Engine, checkpoint: Checkpoint, sizes: list[int], dtype: torch.dtype, tokens: int) -> int:
     """TP=1, unless the model is too large for one device."""
     try:
-        engine.require_fit(checkpoint, 1, dtype, tokens)
+        with engine.on_one_device(sizes):
+            engine.require_fit(checkpoint, 1, dtype, tokens)
     except LabError:
         return sizes[0]
     return 1
@@ -74,7 +79,6 @@ def sweep(
     """One row for each TP and variant. `attrs` holds the provenance, the prompts and notes for the reader."""
     if new_tokens < 1:
         raise LabError(f"The number of new tokens must be at least 1, not {new_tokens}.")
-    dtype = dtype or checkpoint.default_dtype(engine.device(1))
     starts = [encode(checkpoint, prompt, "prompt", spare=new_tokens) for prompt in prompts or ()]
     starts = starts or own_or_random(checkpoint, PROMPTS, length=8)
     if text is None:
@@ -83,6 +87,8 @@ def sweep(
         passages = [encode(checkpoint, text.strip(), "text", at_least=2)]
     tokens = max(max(map(len, passages)) + 1, max(map(len, starts)) + new_tokens)
     sizes, notes = _choose_sizes(engine, checkpoint, tps, dtype, tokens)
+    device = engine.device(max(sizes))
+    dtype = dtype or checkpoint.default_dtype(device)
     first = _baseline_size(engine, checkpoint, sizes, dtype, tokens)
     if first != 1:
         notes.append(f"TP=1 does not fit, so agreement and KL are against the fixed model at TP={first}.")
@@ -90,7 +96,7 @@ def sweep(
     rows, baseline = [], None
     for tp in (bar := progress(sorted({first, *sizes}), engine.name, unit="size")):
         bar.set_description(f"{engine.name}: TP={tp}")
-        with engine.start(checkpoint, tp, dtype, tokens) as running:
+        with engine.on_one_device(sizes), engine.start(checkpoint, tp, dtype, tokens) as running:
             for variant in ("fixed", "released"):
                 has_bug = running.set_fixed(variant == "fixed")
                 scores = [running.score(ids) for ids in passages]
@@ -99,16 +105,16 @@ def sweep(
                     break
                 per_token = torch.cat([_per_token(*each) for each in zip(scores, baseline, passages, strict=True)], 1)
                 texts = [decode(checkpoint, ids) for ids in running.generate(starts, new_tokens)]
-                where = {"engine": engine.name, "device": device_name(engine.device(tp))}
+                where = {"engine": engine.name, "device": device_name(device)}
                 row = {"tp": tp, "variant": variant, "text": texts[0], **_summary(per_token), "completions": texts}
                 rows.append(row | where)
     if not has_bug:
         notes.append("This engine does not reduce this model's shared experts twice, so the fix changes nothing.")
 
     table = pd.DataFrame(rows).sort_values(["tp", "variant"], ascending=[True, False], ignore_index=True)
-    devices = " and ".join(table["device"].unique())
+    about = provenance(device_name(device), checkpoint.label, dtype_name(dtype), 0, engine.kernels, engine=engine.name)
     table.attrs = {
-        "provenance": provenance(devices, checkpoint.label, dtype_name(dtype), 0, engine.kernels, engine=engine.name),
+        "provenance": about,
         "prompts": [decode(checkpoint, ids) for ids in starts],
         "baseline_tp": first,
         "scored_tokens": sum(len(ids) - 1 for ids in passages),

@@ -10,7 +10,7 @@ from torch import Tensor
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.kernels import arithmetic
 from aria_tiny_lab.kernels.casts import Rounding
-from aria_tiny_lab.provenance import gpu_count
+from aria_tiny_lab.provenance import gpu_count, has_aiter, rocm_architecture
 
 Plain = Callable[[Tensor, Tensor, float], Tensor]
 Fused = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
@@ -62,7 +62,7 @@ def _reference() -> Kernel:
 
 
 def _aiter() -> Kernel:
-    if not (torch.version.hip and gpu_count() and find_spec("aiter")):
+    if not (rocm_architecture() and has_aiter()):
         raise LabError(
             "The aiter kernel needs a ROCm GPU and AITER (build it from github.com/ROCm/aiter). "
             "The truncate kernel emulates it anywhere."
