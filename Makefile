@@ -8,7 +8,7 @@ OWN := $(call given,PYTHON)
 RUN := $(or $(OWN),.venv/bin/python)
 PORT ?= 8000
 
-.PHONY: book test lab serve lint check-site setup
+.PHONY: book test lab serve lint check-site verify-hardware setup
 
 book: setup
 	"$(RUN)" scripts/build_book.py $(addprefix --jobs=,$(call given,JOBS))
@@ -17,8 +17,9 @@ test: setup
 	"$(RUN)" -m pytest $(ARGS)
 
 lab: setup
-	"$(RUN)" -m jupyterlab --ip=127.0.0.1 --LabApp.news_url=None \
-		--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate notebooks
+	JUPYTER_PREFER_ENV_PATH=1 "$(RUN)" -m jupyterlab --ip=127.0.0.1 --ServerApp.root_dir=. \
+		--LabApp.default_url=/lab/tree/book/contents.md --LabApp.app_settings_dir="$(CURDIR)/scripts/lab_settings" \
+		--LabApp.news_url=None --LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate $(ARGS)
 
 serve: book
 	"$(RUN)" -m http.server --bind 127.0.0.1 --directory _build/html $(PORT)
@@ -31,6 +32,9 @@ lint: setup
 
 check-site: book
 	"$(RUN)" -m pytest -m browser tests/site
+
+verify-hardware: setup
+	"$(RUN)" scripts/verify_hardware.py
 
 setup:
 	@"$(or $(OWN),python3)" scripts/set_up.py $(if $(OWN),--into) --light="$(LIGHT)"

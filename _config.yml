@@ -12,9 +12,12 @@ parse:
   myst_enable_extensions: [colon_fence, dollarmath]
 
 sphinx:
+  local_extensions:
+    book_site: scripts
   config:
     # Listed in full to leave out sphinx_thebe, which loads a script from the network.
     extensions:
+      - book_site
       - jupyter_book
       - myst_nb
       - sphinx_book_theme
@@ -26,6 +29,8 @@ sphinx:
       - sphinxcontrib.katex
     html_static_path: [book/_static]
     html_css_files: [book.css]
+    html_js_files: [book.js]
+    templates_path: [book/_templates]
     html_context:
       default_mode: auto  # left empty, the theme logs an error on every page
     html_theme_options:
@@ -34,6 +39,7 @@ sphinx:
       use_download_button: true
     katex_css_path: katex/katex.min.css
     myst_heading_anchors: 3
+    myst_heading_slug_func: book_site.heading_anchor
     nb_execution_raise_on_error: true
     nb_execution_show_tb: true
     nb_merge_streams: true

@@ -3,6 +3,7 @@ root: book/index
 parts:
   - caption: Start
     chapters:
+      - file: book/contents
       - file: book/setup
   - caption: "Part one: Aria"
     chapters:

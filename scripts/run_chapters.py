@@ -33,12 +33,12 @@ def affordable_jobs() -> int:
     return max(1, min(share_cores(1), free_memory() // (_GIB_EACH * GIB), _MOST))
 
 
-def _with_share_of_cores(jobs: int) -> dict[str, str]:
-    """The kernels' environment. Thread pools that share a core spend their time waiting for each other."""
+def _kernel_environment(jobs: int) -> dict[str, str]:
+    """Each kernel gets a share of the cores: thread pools that share one spend their time waiting for each other."""
     from aria_tiny_lab.parallel.collectives import share_cores
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
-    return share | dict(os.environ)
+    return share | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a claim that fails stops the build
 
 
 class _Chapter:
@@ -86,7 +86,7 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
         return
     stale.sort(key=_Chapter.waiting_minutes, reverse=True)  # a long one must not be left to run alone at the end
     jobs = min(jobs or affordable_jobs(), len(stale))
-    env = _with_share_of_cores(jobs)
+    env = _kernel_environment(jobs)
     print(f"Running {len(stale)} of the {len(paths)} chapters, {jobs} at a time.", flush=True)
     with ThreadPoolExecutor(jobs) as pool:
         runs = {pool.submit(chapter.run, env): chapter for chapter in stale}
@@ -96,8 +96,10 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
                 bundle = CacheBundleIn(chapter.notebook, str(chapter.path), data={"execution_seconds": seconds})
                 cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
                 print(f"[{count}/{len(stale)}] {chapter.path.stem}: {seconds:.0f} s", flush=True)
-        except (CellExecutionError, DeadKernelError) as error:
-            sys.exit(f"{error}\n{runs[run].path.name} failed. If memory ran out, try JOBS=1 or LIGHT=1.")
+        except CellExecutionError as error:
+            sys.exit(f"{error}\n{runs[run].path.name} failed.")
+        except DeadKernelError:
+            sys.exit(f"The kernel of {runs[run].path.name} died. If memory ran out, try JOBS=1 or LIGHT=1.")
         finally:
             stopping.set()
             while not all(run.done() for run in runs):

@@ -88,7 +88,7 @@ def drift(options: Namespace) -> Result:
     start = "the published input" if options.published_input else f"seed {options.seed}"
     lines = [
         f"{kernel.name} ({kernel.origin}; {kernel.about}) against native (emulated)",
-        f"{about['model']}, measured on {about['device']}",
+        f"{about['model']}, {'measured' if kernel.real else 'emulated'} on {about['device']}",
         "",
         f"The norms alone, h = norm(h) + h, from {start}:",
         *columns(chain, formats),

@@ -154,8 +154,9 @@ def diagnose(reference: Any, trace: Trace) -> Report:
         )
         verdict, cause = next(fits, (Verdict.LOGIC, None))
         places = table.loc[table["status"] == "fault", "place"].nunique()
-        size = f"is off by {percent(e.error)}" if math.isfinite(e.error) else "is not finite"
-        found = f"The {e.point.what} {size}, where rounding gives {percent(e.floor)}. Faulty places in all: {places}."
+        size = f"off by {percent(e.error)}" if math.isfinite(e.error) else "not finite"
+        subject = "The logits are" if e.point.what == "logits" else f"The {e.point.what} is"
+        found = f"{subject} {size}, where rounding gives {percent(e.floor)}. Faulty places in all: {places}."
         return Report(verdict, e.point.place, cause, [found, *notes], table, dict(trace.provenance))
 
     doubts = [

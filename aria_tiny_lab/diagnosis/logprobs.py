@@ -23,6 +23,11 @@ FLOAT32_NOISE = 1e-3  # nats
 _ENOUGH = 8  # positions
 
 
+def _nats(value: float, digits: int = 2) -> str:
+    number = f"{value:.{digits}g}"
+    return "1 nat" if number == "1" else f"{number} nats"
+
+
 def _step(table: pd.DataFrame, dtype: torch.dtype | None) -> tuple[float, bool]:
     """The size of 16-bit rounding in nats, and whether either run is known to have used 16 bits."""
     grid, assumed = table["grid"].quantile(0.5, "lower"), table["assumed_step"].median()
@@ -35,18 +40,18 @@ def _judge(table: pd.DataFrame, step: float, narrow: bool, dtype: torch.dtype | 
     errors, typical = table["error"], table["error"].median()
     if broken := int(errors.isna().sum()):
         return Verdict.PRECISION, f"logprobs are NaN at {broken} of {len(table)} positions, as after an overflow."
-    size = f"the typical position differs by {typical:.2g} nats"
+    size = f"the typical position differs by {_nats(typical)}"
     steps = f"{size}, which is {typical / step:.1f} steps of 16-bit rounding"
     large, few = errors > LARGE * step, len(table) < _ENOUGH
     if typical > FAULT * step and (not few or typical > 0.6 or not narrow):
         return Verdict.LOGIC, f"{steps}."
     if (moved := table["gap_moved"][table["sure"]].max()) > max(CONFIDENT * step, 4):
-        return Verdict.LOGIC, f"a confident choice is overturned: the gap between two tokens moves by {moved:.2g} nats."
+        return Verdict.LOGIC, f"a confident choice is overturned: the gap between two tokens moves by {_nats(moved)}."
     stands_out = typical <= FLOAT32_NOISE and not narrow and (large & table["sure"]).any()
     if stands_out or large.mean() > MANY_LARGE and not few:
-        return Verdict.LOGIC, f"{large.sum()} of {len(table)} positions differ by more than {LARGE * step:.2g} nats."
+        return Verdict.LOGIC, f"{large.sum()} of {len(table)} positions differ by more than {_nats(LARGE * step)}."
     if errors.max() <= FLOAT32_NOISE:
-        return Verdict.NOISE, f"no position differs by more than {errors.max():.2g} nats."
+        return Verdict.NOISE, f"no position differs by more than {_nats(errors.max())}."
     if not narrow and errors.quantile(1 - SOME_LARGE) > FLOAT32_NOISE:
         if dtype == torch.float32:
             return Verdict.PRECISION, f"{size}: too much for float32. Something is narrower, or slightly wrong."
@@ -83,14 +88,14 @@ def compare_logprobs(reference: Any, candidate: Any, dtype: str | torch.dtype | 
     notes.append(f"Compared {len(table)} positions in {sequences} sequence{'s' * (sequences > 1)}.")
     flips = table[table["reference_top"] != table["candidate_top"]]
     for row in flips.head(1).itertuples():
-        margin = f"{row.margin:.3g} nats" if math.isfinite(row.margin) else "more than its list shows"
+        margin = _nats(row.margin, 3) if math.isfinite(row.margin) else "more than its list shows"
         notes.append(
             f"First divergence: {_where(row)}, {row.reference_top!r} against {row.candidate_top!r}, "
             f"where the reference's margin is {margin}. First choices differ at {len(flips)} of the positions."
         )
     if verdict == Verdict.NOISE:
         limit = FAULT * step if narrow else FLOAT32_NOISE
-        notes.append(f"A fault that moves most logprobs by less than {limit:.2g} nats could have gone unseen.")
+        notes.append(f"A fault that moves most logprobs by less than {_nats(limit)} could have gone unseen.")
     if not verdict.is_fault:
         return Report(verdict, None, None, notes, table)
     notes.append("Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can.")

@@ -59,6 +59,10 @@ class Report:
     def _repr_html_(self) -> str:
         from aria_tiny_lab.style import image_tag
 
+        text = f'<pre style="white-space:pre-wrap">{html.escape(repr(self))}</pre>'
+        if not len(self.table):
+            return text
         headline = repr(self).partition("\n")[0]
-        image = image_tag(self.figure(), f"Error against its noise floor: {headline}", 110) if len(self.table) else ""
-        return f'<pre style="white-space:pre-wrap">{html.escape(repr(self))}</pre>{image}'
+        image = image_tag(self.figure(), f"Error against its noise floor: {headline}", 110)
+        caption = "Each mark is one comparison's measured error. The grey band is what rounding alone would give."
+        return f"{text}<figure>{image}<figcaption>{caption}</figcaption></figure>"

@@ -63,6 +63,7 @@ class Finding:
 
 
 _KNOWN = tomllib.loads((CONFIGS / "findings.toml").read_text("utf-8"))
+NAMES: dict[str, str] = tomllib.loads((CONFIGS / "names.toml").read_text("utf-8"))
 NEWEST: str = _KNOWN["newest"]
 FINDINGS = [Finding(**fields) for fields in _KNOWN["finding"]]
 
@@ -151,15 +152,15 @@ def survey(engine: VllmEngine, names: Sequence[str] | None = None, tps: Sequence
     if not names or not tps or min(tps) < 1:
         raise LabError("The survey needs at least one architecture, and TP sizes of 1 or more.")
     rows: list[dict[str, Any]] = []
-    engine.host(engine.device(tps[0]))  # it imports vLLM meanwhile
-    with _one_thread(), quiet_transformers():
+    device = engine.device(max(tps))
+    engine.host(device, torch.float32)  # it imports vLLM meanwhile
+    with engine.on_one_device(tps), _one_thread(), quiet_transformers():
         for name in (bar := progress(names, "survey", unit="architecture")):
             bar.set_description(name)
             rows += _rows(engine, name, tps)
 
     table = pd.DataFrame(rows, columns=_COLUMNS.split())
     table["fallback"] = table["fallback"].eq(True)
-    devices = " and ".join(sorted({device_name(engine.device(tp)) for tp in tps}))
-    about = provenance(devices, "tiny stand-ins with random weights", "float32", 0, engine.kernels)
+    about = provenance(device_name(device), "tiny stand-ins with random weights", "float32", 0, engine.kernels)
     table.attrs = {"provenance": about, "notes": engine.notes}
     return table

@@ -45,7 +45,7 @@ def _norm_with_one_cast(norm: Any, cast: Callable[[Tensor], Tensor]) -> None:
 
 def routed_scale_twice(target: Target) -> str:
     _after(target.part("mlp.experts"), lambda routed: routed * 2.5)
-    return target.name(target.part("mlp"))
+    return target.name(target.part("mlp.experts"))
 
 
 def skip_renormalisation(target: Target) -> str:
@@ -110,7 +110,7 @@ def large_activations(target: Target) -> None:
 
 def float16_overflow(target: Target) -> str:
     _after(target.part("self_attn.o_proj"), lambda out: out.half().to(out.dtype))
-    return target.name(target.part("self_attn"))
+    return target.name(target.part("self_attn.o_proj"))
 
 
 def bfloat16_router(target: Target) -> str:

@@ -1,6 +1,7 @@
 """The checkpoints and TP sizes that the environment adds to the notebooks, beside the stand-ins that always run."""
 
 import os
+from collections.abc import Sequence
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
@@ -22,9 +23,12 @@ def further_mixtral() -> Checkpoint:
         raise LabError(f"The hub did not serve {REAL}. Set ARIA_LAB_MIXTRAL to a copy of it.") from error
 
 
-def chosen_sizes() -> list[int]:
-    """Empty when ARIA_LAB_TP is not set."""
+def chosen_sizes(among: Sequence[int] = ()) -> list[int]:
+    """Those that ARIA_LAB_TP names. With `among`, those of them that it names, or all of them if it names none."""
     words = os.environ.get("ARIA_LAB_TP", "").replace(",", " ").split()
     if not all(word.isdecimal() for word in words):
         raise LabError(f"ARIA_LAB_TP must be whole numbers, such as '1 2 4', not {' '.join(words)!r}.")
-    return list(map(int, words))
+    chosen = list(map(int, words))
+    if not among:
+        return chosen
+    return [tp for tp in among if tp in chosen] or list(among)

@@ -6,6 +6,20 @@ from matplotlib.figure import Figure
 from aria_tiny_lab.experiments.drift import first_draw, published_table
 from aria_tiny_lab.style import BLUE, GREEN, ORANGE, PURPLE, RED, literal, new_figure
 
+HEADERS = {
+    "out_max": "largest difference",
+    "out_n_diff": "values that differ",
+    "out_mean_diff": "their mean difference",
+    "h_drift_max": "drift of the stream",
+}
+
+
+def _title(tables: tuple[pd.DataFrame, ...]) -> str:
+    """A real kernel's drift is measured. An emulation's is emulated, wherever it ran."""
+    origins = {table.attrs["provenance"]["kernels"][table.attrs["kernel"]] for table in tables}
+    how = " and ".join(sorted("measured" if origin == "real" else origin for origin in origins))
+    return f"Drift from the native kernel, {how} on {tables[0].attrs['provenance']['device']}"
+
 
 def drift_figure(*tables: pd.DataFrame) -> Figure:
     """One colour for each result of `drift`. Lines are its first draw, and bands the range over all its seeds."""
@@ -36,6 +50,6 @@ def drift_figure(*tables: pd.DataFrame) -> Figure:
     if any(table["out_relative_median"].max() > 0 for table in tables):
         right.set_yscale("log")
     left.set_ylim(bottom=0)
-    figure.suptitle(f"Drift from the native kernel, measured on {tables[0].attrs['provenance']['device']}", fontsize=10)
+    figure.suptitle(_title(tables), fontsize=10)
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
     return figure

@@ -8,8 +8,9 @@ import html
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +25,19 @@ from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.provenance import gpu_count
 from aria_tiny_lab.style import image_tag, png
 
+_LONGEST_FIGURE = 36  # characters
+_TABLE_STYLE = """<style>
+.lab-table table.dataframe :is(td, th) { text-align: left; max-width: none; }
+.lab-table table.dataframe td.lab-figure { white-space: nowrap; }
+.lab-table table.dataframe tr.lab-highlight td { background: #e69f0055; font-weight: 700; }
+</style>"""
+
 # The hub's bars and its advice would stay in the page.
 disable_progress_bars()
 hub_logging.set_verbosity_error()
 
 
-def _html(markup: str, plain: str, name: str | None = None, **more: str) -> None:
+def show_html(markup: str, plain: str, name: str | None = None, **more: str) -> None:
     glued = {"scrapbook": {"name": name, "mime_prefix": ""}} if name else {}
     display({"text/html": markup, "text/plain": plain, **more}, raw=True, metadata=glued)
 
@@ -41,7 +49,7 @@ def say(text: str) -> None:
 
 def note(text: str) -> None:
     """Plain text, set apart."""
-    _html(f'<p class="lab-note"><em>{html.escape(printable(text))}</em></p>', text)
+    show_html(f'<p class="lab-note"><em>{html.escape(printable(text))}</em></p>', text)
 
 
 @contextmanager
@@ -85,24 +93,41 @@ def _breakable(text: str) -> str:
     return re.sub(r"([^\s\u200b]{20})(?=[^\s\u200b]{4})", "\\1\u200b", text)
 
 
-def table(frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = None) -> None:
-    """The caption says where the figures come from: measured, emulated or published. A named index is shown."""
+def _table_cell(text: str) -> str:
+    """Figures stay together, such as a rate and its interval. Words may wrap."""
+    if not re.search("[a-zA-Z]{2}", text) and len(text) < _LONGEST_FIGURE:
+        return f'<td class="lab-figure">{html.escape(text)}</td>'
+    return "<td>" + html.escape(_breakable(text)).replace("\u200b", "<wbr>") + "</td>"
+
+
+def _table_row(texts: Sequence[str], highlighted: bool) -> str:
+    opening = '<tr class="lab-highlight">' if highlighted else "<tr>"
+    return opening + " ".join(map(_table_cell, texts)) + "</tr>"
+
+
+def table(
+    frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = None, highlight: Sequence[bool] = ()
+) -> None:
+    """The caption says what the table shows, and whether it is measured, emulated or published.
+
+    A named index is shown. `highlight` says of each row whether it should stand out.
+    """
     frame = frame.reset_index(drop=not any(frame.index.names)).rename_axis(columns=None)
     cells = frame.astype(object).map(_cell)
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
-    with pd.option_context("display.max_colwidth", None):
-        body = cells.map(_breakable).to_html(index=False, border=0, justify="left").replace("\u200b", "<wbr>")
-    style = "<style>.lab-table table.dataframe :is(td,th){text-align:left;max-width:none}</style>"
+    head = "".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
+    body = "\n".join(starmap(_table_row, zip_longest(cells.to_numpy(), highlight)))
+    grid = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     # The two "ignore" classes keep dollars in a model's text from being typeset.
-    box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{body}</div>'
-    _html(f"{style}<figure>{box}<figcaption>{caption}</figcaption></figure>", cells.to_string(index=False))
+    box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{grid}</div>'
+    show_html(f"{_TABLE_STYLE}<figure>{box}<figcaption>{caption}</figcaption></figure>", cells.to_string(index=False))
 
 
 def show(figure: Figure, caption: str, alt: str, name: str | None = None) -> None:
     """With a `name`, other pages of the book can show the figure too."""
     markup = f"<figure>{image_tag(figure, alt)}<figcaption>{caption}</figcaption></figure>"
-    _html(markup, alt, name, **{"image/png": base64.b64encode(png(figure, 70)).decode()})
+    show_html(markup, alt, name, **{"image/png": base64.b64encode(png(figure, 70)).decode()})
 
 
 def choices(question: str, answers: dict[str, str]) -> None:
@@ -110,7 +135,7 @@ def choices(question: str, answers: dict[str, str]) -> None:
     parts = (
         f"<details><summary>{html.escape(a)}</summary><p>{html.escape(b)}</p></details>" for a, b in answers.items()
     )
-    _html(f'<div class="lab-choices"><p>{html.escape(question)}</p>{"".join(parts)}</div>', question)
+    show_html(f'<div class="lab-choices"><p>{html.escape(question)}</p>{"".join(parts)}</div>', question)
 
 
 def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:
@@ -129,4 +154,4 @@ def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start:
         f'<input type="range" min="0" max="{len(values) - 1}" value="{start}" autocomplete="off" oninput="{script}">'
     )
     control = f"<label>{html.escape(label)} {control} <output>{values[start]}</output></label>"
-    _html(f'<figure class="lab-slider">{control}{images}<figcaption>{caption}</figcaption></figure>', alt)
+    show_html(f'<figure class="lab-slider">{control}{images}<figcaption>{caption}</figcaption></figure>', alt)

@@ -3,12 +3,14 @@
 import copy
 import itertools
 import random
+import re
 from typing import Any
 
 from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.faults.cases import CASES, NOISE
+from aria_tiny_lab.faults.cases import CASES, DECODE_STEPS, NOISE
 from aria_tiny_lab.faults.places import DoesNotApply, Target
 from aria_tiny_lab.faults.subjects import LAYERS, SUBJECTS, TRAINED, subject
+from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.provenance import DTYPES
 from aria_tiny_lab.teaching.checker import Feedback
 from aria_tiny_lab.verdict import Verdict
@@ -32,8 +34,20 @@ _TELLS = {
 _ONLY_IN_FLOAT32 = ("eps ten times too small", "router logits in bfloat16")  # bfloat16 would hide them
 
 
+def _verdict_named(text: str) -> Verdict:
+    """As a person types it: "Logic bug", "a logic-bug." and "LOGIC_BUG" are one verdict."""
+    words = [word for word in re.findall("[a-z]+", str(text).lower()) if word != "a"]
+    for verdict in Verdict:
+        if words and set(words) <= set(verdict.split()):
+            return verdict
+    raise LabError(f"The verdict must be one of: {', '.join(Verdict)}.")
+
+
 class Mystery:
-    """`reference` is trusted, `candidate` is in doubt, and `ids` are tokens for both."""
+    """`reference` is trusted, `candidate` is in doubt, and `ids` are tokens for both.
+
+    `next_ids` continue them. Pass those as `decode_tokens`, so that both models decode the same tokens.
+    """
 
     def __init__(self, seed: int) -> None:
         draw, self._seed = random.Random(seed), seed
@@ -50,14 +64,14 @@ class Mystery:
                 continue
             self._about = f"a random {name} stand-in with {LAYERS} layers, in {dtype}"
             break
+        self.next_ids = random_tokens(model.config.vocab_size, len(self.ids), DECODE_STEPS)
 
     def __repr__(self) -> str:
         return f"Mystery {self._seed}: {self._about}. Is the candidate sound?"
 
     def submit(self, verdict: str, place: str | None = None) -> Feedback:
         """`place` is the module's name, such as "model.layers.1.mlp". Rounding noise has none."""
-        if verdict not in list(Verdict):
-            raise LabError(f"The verdict must be one of: {', '.join(Verdict)}.")
+        verdict = _verdict_named(verdict)
         name, truth, tell = self._case.name, self._case.verdict, _TELLS[self._case.name]
         if verdict == Verdict.INCONCLUSIVE:
             return Feedback(False, "This case can be decided. Record more, and include some decode steps.")
@@ -65,17 +79,19 @@ class Mystery:
             return Feedback(False, f"It is not {'' if verdict == NOISE else 'a '}{verdict}. {tell}")
         if truth == NOISE:
             return Feedback(True, f"The change was harmless: {name}. {tell}")
-        # The faulty module counts, and so does a part of it or the block around it, but not the whole layer.
-        block = ".".join(str(self._place).split(".")[:4])
-        if place in dict(self.reference.named_modules()) and (
-            place == block or f"{place}.".startswith(f"{self._place}.")
-        ):
-            return Feedback(True, f"The fault was: {name}, at {self._place} (after {self._case.source}). {tell}")
-        return Feedback(False, f"The verdict is right, but {self._wrong_place(place, block)}. {tell}")
+        if mistake := self._mistake_in(str(place or "").strip()):
+            return Feedback(False, f"The verdict is right, but {mistake}. {tell}")
+        return Feedback(True, f"The fault was: {name}, at {self._place} (after {self._case.source}). {tell}")
 
-    def _wrong_place(self, place: str | None, block: str) -> str:
-        if place not in dict(self.reference.named_modules()) or not place:
+    def _mistake_in(self, place: str) -> str | None:
+        """The faulty module counts, and so does the attention or MLP block around it."""
+        block = ".".join(str(self._place).split(".")[:4])
+        if place in (self._place, block):
+            return None
+        if not place or place not in dict(self.reference.named_modules()):
             return "the place must be a name from reference.named_modules()"
         if block.startswith(f"{place}."):
             return f"{place} is too wide: name a module inside it"
+        if place.startswith(f"{block}."):
+            return f"{place} does its own work rightly. Look at its neighbours, and at the code between them"
         return f"the fault does not start in {place}. Find the first module that is wrong on a right input"

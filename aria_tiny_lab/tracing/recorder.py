@@ -117,24 +117,41 @@ class Recorder:
         return trace
 
 
+def _token_ids(model: Any, tokens: Any, name: str) -> Tensor:
+    embedding = model.get_input_embeddings().weight
+    try:
+        ids = torch.as_tensor(tokens, device=embedding.device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise LabError(f"{name} must be a [batch, tokens] tensor: {one_line(error)}") from error
+    if ids.dim() != 2 or not ids.numel() or ids.is_floating_point():
+        raise LabError(f"{name} must be integers of shape [batch, tokens], not {ids.dtype} {list(ids.shape)}.")
+    if ids.min() < 0 or ids.max() >= len(embedding):
+        raise LabError(f"{name} must lie from 0 to {len(embedding) - 1}, the model's vocabulary.")
+    return ids.long()
+
+
 def _checked(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int) -> tuple[Tensor, Tensor]:
     if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
         raise LabError(f"record takes a transformers causal language model, not {type(model).__name__}.")
     if not isinstance(decode_steps, int) or decode_steps < 0:
         raise LabError(f"decode_steps must be a whole number, 0 or more, not {decode_steps!r}.")
-    embedding = model.get_input_embeddings().weight  # type: ignore[operator]
+    ids = _token_ids(model, input_ids, "input_ids")
     try:
-        ids = torch.as_tensor(input_ids, device=embedding.device)
         mask = torch.ones_like(ids) if attention_mask is None else torch.as_tensor(attention_mask, device=ids.device)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise LabError(f"input_ids and attention_mask must be [batch, tokens] tensors: {one_line(error)}") from error
-    if ids.dim() != 2 or not ids.numel() or ids.is_floating_point():
-        raise LabError(f"input_ids must be integers of shape [batch, tokens], not {ids.dtype} {list(ids.shape)}.")
-    if ids.min() < 0 or ids.max() >= len(embedding):
-        raise LabError(f"input_ids must lie from 0 to {len(embedding) - 1}, the model's vocabulary.")
+        raise LabError(f"attention_mask must be a [batch, tokens] tensor: {one_line(error)}") from error
     if mask.shape != ids.shape or not mask.any(1).all():
         raise LabError(f"attention_mask must have the shape of input_ids, {list(ids.shape)}, and a 1 in every row.")
-    return ids.long(), mask.bool().long()
+    return ids, mask.bool().long()
+
+
+def _checked_decode_tokens(model: Any, decode_tokens: Any, batch: int, decode_steps: int) -> Tensor:
+    tokens = _token_ids(model, decode_tokens, "decode_tokens")
+    if len(tokens) != batch:
+        raise LabError(f"decode_tokens needs a row for each of the {batch} in input_ids, and has {len(tokens)}.")
+    if decode_steps not in (0, tokens.shape[1]):
+        raise LabError(f"decode_steps is {decode_steps}, and decode_tokens holds {tokens.shape[1]}. Give only one.")
+    return tokens
 
 
 def _cache_argument(model: Any, output: Any) -> dict[str, Any]:
@@ -145,16 +162,24 @@ def _cache_argument(model: Any, output: Any) -> dict[str, Any]:
     return {next((key for key in _CACHES if key in accepted), returned): output[returned]}
 
 
-def record(model: Any, input_ids: Any, *, attention_mask: Any = None, decode_steps: int = 0) -> Trace:
+def record(
+    model: Any, input_ids: Any, *, attention_mask: Any = None, decode_steps: int = 0, decode_tokens: Any = None
+) -> Trace:
     """Run a transformers causal LM on `input_ids` ([batch, tokens]) and record every module.
 
-    With `decode_steps`, it then decodes that many greedy tokens from its cache. The model is left as it was found.
+    With `decode_steps`, it then decodes that many greedy tokens from its cache. With `decode_tokens` ([batch, steps]),
+    it is fed those, one step at a time, so that two models' traces can be compared. The model is left as it was found.
     """
-    return record_by(model, input_ids, attention_mask, decode_steps, by_role=False)
+    return record_by(model, input_ids, attention_mask, decode_steps, by_role=False, decode_tokens=decode_tokens)
 
 
-def record_by(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int, by_role: bool) -> Trace:
+def record_by(
+    model: Any, input_ids: Any, attention_mask: Any, decode_steps: int, by_role: bool, decode_tokens: Any = None
+) -> Trace:
     ids, mask = _checked(model, input_ids, attention_mask, decode_steps)
+    if decode_tokens is not None:
+        decode_tokens = _checked_decode_tokens(model, decode_tokens, len(ids), decode_steps)
+        decode_steps = decode_tokens.shape[1]
     padded, new = bool((mask == 0).any()), ids
     attends = hasattr(model.config.get_text_config(), "num_attention_heads")
     carried: dict[str, Any] = {"use_cache": decode_steps > 0}
@@ -169,7 +194,10 @@ def record_by(model: Any, input_ids: Any, attention_mask: Any, decode_steps: int
             if step < decode_steps:
                 carried |= _cache_argument(model, output)
                 padded &= attends  # a recurrent state has dealt with the padding already
-                new = output.logits[:, -1:, : len(model.get_input_embeddings().weight)].argmax(-1)
+                if decode_tokens is None:
+                    new = output.logits[:, -1:, : len(model.get_input_embeddings().weight)].argmax(-1)
+                else:
+                    new = decode_tokens[:, step : step + 1]
     dtype = model.get_input_embeddings().weight.dtype
     # Under autocast the weights stay wide and the arithmetic does not.
     dtype = min((dtype, output.logits.dtype), key=lambda d: d.itemsize)

@@ -54,13 +54,26 @@ class Trace:
         """The names that `output` takes, in the order in which the modules finished."""
         return list(dict.fromkeys(key.partition("#")[0] for key in self._tensors if key.endswith(":out0")))
 
+    def _recorded(self, key: str, what: str) -> Tensor:
+        if key not in self._tensors:
+            raise LabError(f"The trace has no {what}. Its modules start with: {', '.join(self.modules[:4])}.")
+        return self._tensors[key]
+
     def output(self, module: str, call: int = 0) -> Tensor:
         """What a module returned, with all steps joined along the token axis. "logits" gives the logits."""
         key = module if module == "logits" else f"{module}#{call}:out0"
-        if key not in self._tensors:
-            some = ", ".join(self.modules[:4])
-            raise LabError(f"The trace has no output of {module!r} (call {call}). Its modules start with: {some}.")
-        return self._tensors[key]
+        return self._recorded(key, f"output of {module!r} (call {call})")
+
+    def values(self, module: str, call: int = 0) -> dict[str, Tensor]:
+        """All that was recorded of a module: its "input", its "output", and any further "output 1" and so on."""
+        self.output(module, call)
+        names = {"in": "input", "out0": "output"}
+        found = {}
+        for key, tensor in self._tensors.items():
+            owner, _, part = key.rpartition(":")
+            if owner == f"{module}#{call}":
+                found[names.get(part, part.replace("out", "output "))] = tensor
+        return found
 
     def save(self, path: str | Path) -> None:
         """Write the trace. An existing file is replaced only once the new one is whole."""

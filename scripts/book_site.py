@@ -1,0 +1,97 @@
+"""A Sphinx extension for what the site needs beyond its pages: the way to the code, and a search index."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+GET_THE_CODE = "<!-- get the code -->"  # in a page; JupyterLab, whose reader has the code, shows nothing there
+# Controls, folded code, and everything that would give away an answer.
+_NOT_SEARCHED = ".headerlink, details, .lab-choices, .lab-neighbours, .lab-slider label, .lab-directory label, .math"
+
+
+def heading_anchor(title: str) -> str:
+    """As JupyterLab makes it, so that one link to a section works in both."""
+    return title.replace(" ", "-")
+
+
+def web_address(remote: str) -> str | None:
+    """A git remote as a page that a visitor can open, without any credentials. None for a folder."""
+    if short_form := re.fullmatch(r"[\w.-]+@([\w.-]+):(.+)", remote):
+        remote = f"ssh://{short_form[1]}/{short_form[2]}"
+    parts = urlsplit(remote)
+    if parts.scheme not in ("http", "https", "ssh") or "." not in (parts.hostname or ""):
+        return None
+    path = parts.path.rstrip("/").removesuffix(".git")
+    if parts.scheme == "ssh":
+        return f"https://{parts.hostname}{path}"
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+
+
+def repository(root: Path) -> str | None:
+    if given := os.environ.get("ARIA_LAB_REPOSITORY"):
+        return web_address(given)
+    if on_github := os.environ.get("GITHUB_REPOSITORY"):
+        return f"{os.environ.get('GITHUB_SERVER_URL', 'https://github.com')}/{on_github}"
+    if not (root / ".git").exists():
+        return None
+    origin = subprocess.run(["git", "config", "remote.origin.url"], cwd=root, capture_output=True, text=True)
+    return web_address(origin.stdout.strip())
+
+
+def _archive_folder(root: Path) -> str:
+    project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+    return f"{project['name'].replace('-', '_')}-{project['version']}"
+
+
+def way_to_the_code(root: Path) -> str:
+    """Markdown, for a page one folder below the site's top."""
+    folder, address = _archive_folder(root), repository(root)
+    archive = f'<a href="../{folder}.tar.gz" download>the source archive</a>'
+    if address:
+        commands = f"git clone {address} aria-tiny-lab\ncd aria-tiny-lab"
+        return f"Download {archive}, or clone [the repository]({address}):\n\n```sh\n{commands}\n```"
+    return f"Download {archive}, and unpack it:\n\n```sh\ntar -xf {folder}.tar.gz\ncd {folder}\n```"
+
+
+def _fill_in(app: Any, page: str, source: list[str]) -> None:
+    if GET_THE_CODE in source[0]:
+        source[0] = source[0].replace(GET_THE_CODE, way_to_the_code(Path(app.srcdir)))
+
+
+def _prose_pages(app: Any, env: Any, *_: object) -> list[str]:
+    """They are read again in every build, since the repository's address may have changed."""
+    return [page for page in env.found_docs if page.startswith("book/")]
+
+
+def _run_module(root: Path, *command: object) -> None:
+    done = subprocess.run([sys.executable, "-m", *map(str, command)], cwd=root, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+
+
+def _add_archive_and_index(app: Any, error: Exception | None) -> None:
+    if error or app.builder.name != "html":
+        return
+    _run_module(app.srcdir, "hatchling", "build", "--target", "sdist", "--directory", app.outdir)
+    _run_module(
+        app.srcdir,
+        "pagefind",
+        f"--site={app.outdir}",
+        "--glob={book,notebooks}/*.html",
+        "--root-selector=article.bd-article",
+        f"--exclude-selectors={_NOT_SEARCHED}",
+        "--include-characters=-_",  # so that the flag --tiny is not the word in tiny-aria
+    )
+
+
+def setup(app: Any) -> dict[str, bool]:
+    os.environ["ARIA_LAB_STRICT"] = "1"  # for any chapter that Sphinx itself runs
+    app.connect("source-read", _fill_in)
+    app.connect("env-get-outdated", _prose_pages)
+    app.connect("build-finished", _add_archive_and_index)
+    return {"parallel_read_safe": True}
