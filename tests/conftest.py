@@ -7,6 +7,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # tests run beside their own r
 import hypothesis
 import pytest
 import support
+import torch
 
 from aria_tiny_lab.engines.lab import LabEngine
 from aria_tiny_lab.engines.vllm import why_not
@@ -22,6 +23,21 @@ HAVE = {
     "vllm": lambda: not why_not(),
     "triton": lambda: find_kernel("triton"),
 }
+
+
+if gpu_count():
+    torch.cuda.init()  # now, since the driver reads the variables below only once
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only a test marked `gpu` sees one. The rest, their fixtures and their processes run as on a CPU box."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("gpu") and gpu_count():
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+            patch.setenv("HIP_VISIBLE_DEVICES", "-1")
+        return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -90,6 +90,14 @@ def launch(*arguments):
     )
 
 
+def parsed_by_vllm(rank, place, arguments):
+    """A worker: the norms' kernels, as vLLM's own argument class reads them. An unknown argument raises."""
+    from vllm import EngineArgs
+
+    priority = EngineArgs(**arguments).ir_op_priority
+    return {"rms_norm": priority.rms_norm, "fused_add_rms_norm": priority.fused_add_rms_norm}
+
+
 class Unruly:
     """Rank 1 misbehaves on request, while the others wait for it in a collective."""
 

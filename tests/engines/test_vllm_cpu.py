@@ -6,18 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aria_tiny_lab.engines.vllm import VllmEngine, why_not
+from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.engines.vllm_cpu import SWITCH, ops, register
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.experiments.survey import CONFIGS
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.shrink import tiny_checkpoint
-from aria_tiny_lab.provenance import gpu_count
 
 HEADS, KV_HEADS, WIDTH, BLOCK, SCALE = 4, 2, 8, 4, 0.4
 TABLE = torch.tensor([[5, 1, 3], [2, 6, 0]], dtype=torch.int32)  # each request's blocks, out of order
 LENGTHS, NEW = (10, 7), (10, 2)  # a prefill, and a request that has most of its tokens in the cache
-on_a_cpu = pytest.mark.skipif(bool(why_not("cpu") or gpu_count()), reason="needs the tested vLLM, and no GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +135,6 @@ def test_the_plugin_is_opt_in(monkeypatch, value, active):
 
 
 @pytest.mark.vllm
-@on_a_cpu
 def test_another_programs_vllm_finds_the_plugin_and_is_not_taken_over():
     program = (
         "import os, sys; from vllm.platforms import current_platform as platform; "
@@ -152,7 +149,6 @@ def test_another_programs_vllm_finds_the_plugin_and_is_not_taken_over():
 
 
 @pytest.mark.vllm
-@on_a_cpu
 def test_the_plugin_refuses_what_it_does_not_implement(tmp_path):
     checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / "mixtral"), 1, tmp_path)
     refused = {

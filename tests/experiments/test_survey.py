@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from aria_tiny_lab.engines.vllm import TESTED, VllmEngine, why_not
+from aria_tiny_lab.engines.vllm import TESTED, VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.experiments import survey as module
 from aria_tiny_lab.experiments import survey_mends
@@ -9,16 +9,11 @@ from aria_tiny_lab.experiments.survey import CONFIGS, FINDINGS, KINDS, architect
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.shrink import parameter_count
 from aria_tiny_lab.plots.survey import matrix
-from aria_tiny_lab.provenance import gpu_count, version_of
-
-as_tested = pytest.mark.skipif(
-    bool(why_not() or gpu_count() or version_of("vllm") != TESTED), reason=f"the findings are of vLLM {TESTED} on a CPU"
-)
 
 
 def test_every_config_is_small_enough_to_run_as_written():
     counts = {name: parameter_count(resolve(CONFIGS / name).config) for name in architectures()}
-    assert len(counts) >= 40
+    assert len(counts) >= 40 and list(module.NAMES) == architectures()
     assert max(counts.values()) < 2_000_000
 
 
@@ -45,7 +40,6 @@ def test_the_matrix_tells_kinds_apart_by_shape():
 
 
 @pytest.mark.vllm
-@as_tested
 def test_cited_lines_hold_the_cited_code():
     for finding in FINDINGS:
         for name in finding.places:
@@ -70,7 +64,6 @@ def cells(engine):
 
 
 @pytest.mark.vllm
-@as_tested
 class TestSurvey:
     def test_the_control_is_caught_only_when_sharded(self, cells):
         assert cells.loc[("aria", 1), "verdict"] == "rounding noise"
@@ -105,7 +98,6 @@ class TestSurvey:
 
 
 @pytest.mark.vllm
-@as_tested
 def test_each_of_several_causes_is_located_on_its_own(engine):
     places = {
         "flex_olmo/use_configured_final_eps": "model.norm",

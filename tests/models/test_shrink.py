@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig
 
 from aria_tiny_lab.diagnosis.check import diagnose_in_vllm
-from aria_tiny_lab.engines.vllm import VllmEngine, why_not
+from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
 from aria_tiny_lab.models.shrink import parameter_count, random_model, shrink, tiny_checkpoint
@@ -102,7 +102,6 @@ def test_a_model_that_stays_large_is_refused_before_it_is_built(tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.skipif(bool(why_not()), reason=why_not() or "")
 def test_shrunken_giants_run_in_vllm(tmp_path):
     # DeepSeek's published config has two routing fields that transformers' defaults lack.
     giants = {"deepseek_v3": dict(topk_method="noaux_tc", scoring_func="sigmoid"), "qwen3_moe": {}, "gemma3": {}}

@@ -1,12 +1,12 @@
 """The built book in Chromium, served from a sub-path. `make check-site` runs this."""
 
 import re
-import shutil
+import tarfile
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 
 import nbformat
 import pytest
@@ -32,15 +32,6 @@ def base():
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}{PREFIX}"
         server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    path = next(filter(None, map(shutil.which, ("google-chrome", "chromium", "chromium-browser"))), None)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path) as chromium:
-        yield chromium
 
 
 @pytest.fixture
@@ -69,13 +60,19 @@ def test_a_page_is_whole(page, base, name):
         if link.startswith("http://127.0.0.1"):
             assert link.startswith(base)
             parts = urlsplit(link.removeprefix(base))
-            content = (SITE / unquote(parts.path)).read_text()
-            assert not parts.fragment or f'id="{unquote(parts.fragment)}"' in content, link
+            content = (SITE / unquote(parts.path)).read_bytes()
+            assert not parts.fragment or f'id="{unquote(parts.fragment)}"'.encode() in content, link
     outputs = "\n".join(page.locator(".cell_output").all_inner_texts())
     assert page.locator(".stderr, .traceback").count() == 0
     assert not re.search(f"{REMNANTS}|{re.escape(str(Path.home()))}/", outputs)
     for caption in page.locator(".cell_output figcaption").all_text_contents():
         assert re.search("(?i)measured|emulated|published|diagram", caption)
+        assert not re.match(r"(Measured|Emulated)\b(?!:)|Brackets", caption), "it should first say what it shows"
+    assert not re.search(r"(?<![\d.])1 nats|logits is|\b0\.0+%\.|no longer holds that", outputs)
+    assert [
+        text for text in page.locator(".cell_output th").all_text_contents() if re.fullmatch(r"[a-z1]+_\w+", text)
+    ] == []
+    assert page.locator("div.highlight pre").count() == page.locator("button.copybtn").count()
 
 
 def test_the_landing_page_shows_both_figures_of_this_build(page, base):
@@ -129,9 +126,113 @@ def test_the_field_guide_prints_on_one_sheet(page, base):
     assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4", margin=margins))) == 1
 
 
-def test_search_finds_a_chapter(page, base):
-    page.goto(f"{base}search.html?q=philox")
-    assert "Which kernel made this table" in page.locator("#search-results li").first.inner_text()
+def search(page, base, words):
+    """The titles of the pages found, and all the text of the results."""
+    page.goto(f"{base}search.html?{urlencode({'q': words})}")
+    page.locator(".pagefind-ui__message", has_text=re.compile("results? for")).wait_for()
+    page.wait_for_function("!document.querySelector('.pagefind-ui__loading')")
+    titles = page.locator(".pagefind-ui__result-inner > .pagefind-ui__result-title").all_inner_texts()
+    return titles, page.locator("#search-results").inner_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "title", "within"),
+    [
+        ("--tiny", "Commands", 2),
+        ("--engine-arg", "Commands", 1),
+        ("tensor_parallel_size", "Glossary", 3),
+        ("DeepSeek-V3", "Is Aria the only one?", 1),
+        ("gibberish", "Field guide", 2),
+        ("onboarding", "Teaching plan", 2),
+        ("philox", "Which kernel made this table", 1),
+    ],
+)
+def test_search_finds_a_flag_a_model_and_a_symptom(page, base, words, title, within):
+    titles, text = search(page, base, words)
+    assert any(title in found for found in titles[:within]), titles
+    assert not re.search("Show the code|Hide the code|Previous:|#|Skip to", text)
+
+
+def test_search_keeps_the_mysteries_answers(page, base):
+    titles, text = search(page, base, "truncating")
+    assert titles and "The fault was" not in text and not any("Mystery" in title for title in titles)
+
+
+def test_a_search_control_is_in_view_far_down_the_book_and_leads_to_results(page, base):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(f"{base}book/contributing.html")
+    button = page.locator(".article-header-buttons .search-button")
+    assert 0 <= button.bounding_box()["y"] < 800
+    button.click()
+    page.locator("#pst-search-dialog input").fill("philox")
+    page.keyboard.press("Enter")
+    page.locator(".pagefind-ui__result-link").first.click()
+    page.wait_for_url(f"{base}notebooks/09_which_kernel.html")
+
+
+def test_opened_as_a_file_search_says_how_to_serve_the_book(browser):
+    with browser.new_page() as tab:
+        tab.goto((SITE / "search.html").as_uri() + "?q=philox")
+        assert tab.get_by_text("make serve").is_visible()
+
+
+def test_the_survey_is_filtered_by_a_familiar_name_and_links_to_its_finding(page, base):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{base}notebooks/16_survey.html")
+    rows = page.locator(".lab-directory tbody tr:visible")
+    assert rows.count() > 60
+    page.locator(".lab-directory input").fill("deepseek v3")
+    assert rows.count() == 1 and page.locator(".lab-directory output").inner_text().startswith("1 of")
+    name, verdict = rows.locator("td").all_inner_texts()[:2]
+    assert name == "DeepSeek-V3" and verdict in ("logic bug", "not run here")
+    rows.locator("button.copybtn").click()
+    copied = page.evaluate("navigator.clipboard.readText()")
+    assert copied == "aria-lab check aria_tiny_lab/data/survey/deepseek_v3 --tiny --tp 2"
+    rows.locator("a").click()
+    assert page.locator(":target").inner_text().startswith("Biases in the checkpoint are dropped")
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if name.startswith("notebooks/")])
+def test_formulas_are_whole_on_the_narrowest_phone(page, base, name):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(base + name)
+    page.evaluate("document.fonts.ready")
+    cut = (
+        "[...document.querySelectorAll('div.math .katex-html .base')].filter(part => part.getBoundingClientRect().right"
+    )
+    cut += " > part.closest('div.math').getBoundingClientRect().right + 1).map(part => part.innerText)"
+    assert page.evaluate(cut) == []
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+def test_the_drawer_closes_after_a_tap(page, base):
+    page.goto(f"{base}notebooks/04_the_catch.html")
+    page.locator(".bd-header-article .secondary-toggle").click()
+    page.locator("dialog[open]").get_by_role("link", name="Read TP off the error").click()
+    assert page.locator("dialog[open]").count() == 0
+
+
+def test_a_rate_stays_on_one_line(page, base):
+    page.goto(f"{base}notebooks/11_what_fails.html")
+    lines = "cell => { const text = new Range(); text.selectNodeContents(cell); return text.getClientRects().length }"
+    assert {cell.evaluate(lines) for cell in page.locator("td", has_text=re.compile(r"^\d+/\d+ = ")).all()} == {1}
+
+
+def test_the_extra_all_reduce_is_highlighted_in_each_log(page, base):
+    page.goto(f"{base}notebooks/04_the_catch.html")
+    rows = page.locator("tr.lab-highlight").all_text_contents()
+    assert rows and all("shared_experts.down_proj" in row for row in rows)
+
+
+def test_the_landing_page_offers_the_source_and_both_routes(page, base):
+    page.goto(f"{base}book/index.html")
+    assert re.search(r"(?s)13\..*On a laptop.*On a ROCm box", page.locator("article").inner_text())
+    with page.expect_download() as download:
+        page.get_by_role("link", name="the source archive").click()
+    with tarfile.open(download.value.path()) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"Makefile", "_config.yml", "notebooks/04_the_catch.ipynb", "aria_tiny_lab/data/texts.json"} <= names
+    assert not any(name.startswith((".venv", "_build", ".git/")) for name in names)
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if name.startswith("notebooks/")])

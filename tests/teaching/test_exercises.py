@@ -1,9 +1,8 @@
-import math
+import ast
 import re
 
 import nbformat
 import pytest
-import torch
 from support import ROOT
 
 from aria_tiny_lab import LabError
@@ -35,17 +34,20 @@ SLIPS = {
 def in_the_book():
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         cells = nbformat.read(path, 4).cells
+        setup = ast.parse(next(cell.source for cell in cells if cell.cell_type == "code"))
+        imports = [ast.unparse(line) for line in setup.body if isinstance(line, ast.Import | ast.ImportFrom)]
         for stub, answer in zip(cells, cells[1:], strict=False):
             if "exercise" in stub.metadata.get("tags", ()):
-                yield re.match(r"def (\w+)", stub.source)[1], (stub.source, answer.source)
+                yield re.match(r"def (\w+)", stub.source)[1], (imports, stub.source, answer.source)
 
 
 BOOK = dict(in_the_book())
 
 
 def checked(name, code):
-    space = {"torch": torch, "math": math, "check": check}
-    exec(code, space)
+    """With only the names that the exercise's own chapter imports."""
+    space = {}
+    exec("\n".join([*BOOK[name][0], code]), space)
     return check(space[name])
 
 
@@ -55,7 +57,7 @@ def test_the_book_the_checkers_and_this_file_list_the_same_exercises():
 
 @pytest.mark.parametrize("name", BOOK)
 def test_the_solution_passes_and_the_stub_and_a_slip_do_not(name):
-    stub, answer = BOOK[name]
+    _, stub, answer = BOOK[name]
     solution = re.search(r"(?s)<summary>Hint<.*<summary>Solution<.*```python\n(.*)```", answer)[1]
     old, new, advice = SLIPS[name]
     assert checked(name, solution).right

@@ -90,6 +90,25 @@ def test_bad_input_is_named(ids, options):
         record(small_model(), ids, **options)
 
 
+def test_given_tokens_are_decoded_from_the_cache_in_place_of_greedy_ones():
+    model, tokens = small_model(), random_tokens(200, 2, 3, seed=1)
+    trace, whole = record(model, IDS, decode_tokens=tokens), torch.cat([IDS, tokens], 1)
+    assert torch.equal(trace.input_ids, whole) and "+ 3 decoded" in repr(trace)
+    torch.testing.assert_close(trace.output("logits"), model(whole).logits)
+
+
+@pytest.mark.parametrize(("tokens", "steps"), [(IDS[:1], 0), (IDS + 200, 0), (IDS[0], 0), (IDS, 2)])
+def test_bad_tokens_to_decode_are_named(tokens, steps):
+    with pytest.raises(LabError, match="decode_tokens"):
+        record(small_model(), IDS, decode_tokens=tokens, decode_steps=steps)
+
+
+def test_a_routers_input_and_all_its_outputs_are_there():
+    values = record(small_model("mixtral"), IDS).values("model.layers.0.mlp.gate")
+    assert list(values) == ["input", "output", "output 1", "output 2"]
+    torch.testing.assert_close(values["output 1"].sum(-1), torch.ones(IDS.shape))
+
+
 def test_an_output_is_found_by_its_modules_name():
     model = small_model()
     trace = record(model, IDS)

@@ -43,8 +43,9 @@ def test_chapters_run_together_and_only_when_they_have_changed(chapters, tmp_pat
 
 
 def test_a_failed_claim_is_named_and_stops_the_other_chapters(chapters, tmp_path, nothing_left):
-    paths = chapters(slow=WAITS_WITH_A_FOLDER, wrong=AFTER.format("waiting") + "assert 1 > 2", late="open('late', 'w')")
-    with pytest.raises(SystemExit, match=r"(?s)AssertionError.*wrong\.ipynb failed"):
+    claim = "from aria_tiny_lab.plots.claims import claim\nwith claim('one is large'): assert 1 > 2"
+    paths = chapters(slow=WAITS_WITH_A_FOLDER, wrong=AFTER.format("waiting") + claim, late="open('late', 'w')")
+    with pytest.raises(SystemExit, match=r"(?s)one is large fails.*wrong\.ipynb failed\.$"):
         run_chapters(paths, tmp_path / "cache", 2)
     assert not (tmp_path / "late").exists()
 

@@ -18,6 +18,7 @@ def test_a_chapter_has_its_parts_and_no_outputs(path):
 
 def test_the_aria_chapter_adds_a_further_checkpoint_and_says_what_it_cannot_run(small_aria, monkeypatch):
     monkeypatch.setenv("ARIA_LAB_ARIA", str(small_aria.folder))
+    monkeypatch.setenv("ARIA_LAB_STRICT", "1")
     monkeypatch.setenv("ARIA_LAB_TP", "1 2")
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
     notebook = nbformat.read(ROOT / "notebooks/02_aria_symptom.ipynb", 4)
