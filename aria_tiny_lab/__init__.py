@@ -1,51 +1,39 @@
-"""Tell a bug from rounding in LLM inference.
+"""Tell a bug from rounding in LLM inference. The names here are the public API of the tool.
 
-The names here are the public API; the modules behind them may change. They are imported on first use, because every
-program that uses vLLM imports this package to look at its plugin.
+`incidents` reproduces the book's cases with it, and `course` holds what the chapters need besides.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from aria_tiny_lab import _moved
+from aria_tiny_lab._lazy import lazy_names
 
 if TYPE_CHECKING:
-    from aria_tiny_lab.diagnosis.check import check
-    from aria_tiny_lab.diagnosis.diagnose import diagnose
-    from aria_tiny_lab.diagnosis.logprobs import assert_logprobs_agree
-    from aria_tiny_lab.diagnosis.report import Report
-    from aria_tiny_lab.errors import LabError
-    from aria_tiny_lab.kernels.fingerprint import fingerprint
-    from aria_tiny_lab.tracing.recorder import record
-    from aria_tiny_lab.tracing.trace import Trace
-    from aria_tiny_lab.verdict import Verdict
+    from aria_tiny_lab.diagnosis.diagnose import diagnose as diagnose
+    from aria_tiny_lab.diagnosis.report import Report as Report
+    from aria_tiny_lab.errors import LabError as LabError
+    from aria_tiny_lab.kernels.fingerprint import fingerprint as fingerprint
+    from aria_tiny_lab.runs.check import check as check
+    from aria_tiny_lab.servers.logprobs import assert_logprobs_agree as assert_logprobs_agree
+    from aria_tiny_lab.tracing.recorder import record as record
+    from aria_tiny_lab.tracing.trace import Trace as Trace
+    from aria_tiny_lab.verdict import Verdict as Verdict
 
-__all__ = [
-    "LabError",
-    "Report",
-    "Trace",
-    "Verdict",
-    "assert_logprobs_agree",
-    "check",
-    "diagnose",
-    "fingerprint",
-    "record",
-]
-_HOMES = {
-    "LabError": "errors",
-    "Report": "diagnosis.report",
-    "Trace": "tracing.trace",
-    "Verdict": "verdict",
-    "assert_logprobs_agree": "diagnosis.logprobs",
-    "check": "diagnosis.check",
-    "diagnose": "diagnosis.diagnose",
-    "fingerprint": "kernels.fingerprint",
-    "record": "tracing.recorder",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __all__ = lazy_names(
+    __name__,
+    {
+        "diagnosis.diagnose": "diagnose",
+        "diagnosis.report": "Report",
+        "errors": "LabError",
+        "kernels.fingerprint": "fingerprint",
+        "runs.check": "check",
+        "servers.logprobs": "assert_logprobs_agree",
+        "tracing.recorder": "record",
+        "tracing.trace": "Trace",
+        "verdict": "Verdict",
+    },
+)
+_moved.install()
 
 
 def __dir__() -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 class LabError(ValueError):
-    """Bad input or a failed run. The message names the cause and, where there is one, the mend."""
+    """Bad input or a failed run. The message names the cause and, where there is one, the fix."""
 
 
 def positive_seconds(text: str, setting: str) -> float:

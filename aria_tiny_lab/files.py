@@ -1,6 +1,6 @@
 """Reading users' text, writing files whole or not at all, and where the cache and the data live."""
 
-import codecs
+import json
 import os
 import secrets
 from collections.abc import Iterator
@@ -10,12 +10,6 @@ from pathlib import Path
 from aria_tiny_lab.errors import LabError
 
 DATA = Path(__file__).parent / "data"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def cache_dir(part: str) -> Path:
@@ -28,8 +22,8 @@ def cache_dir(part: str) -> Path:
     return folder
 
 
-def read_text(path: str | Path, max_bytes: int) -> str:
-    """A file as editors and shells save it: UTF-8, or UTF-16 or -32 with a byte-order mark; any line ending."""
+def read_text(path: str | os.PathLike, max_bytes: int) -> str:
+    """A file as editors and shells save it: UTF-8, -16 or -32, with any line ending."""
     try:
         with open(path, "rb") as file:
             raw = file.read(max_bytes + 1)
@@ -37,14 +31,20 @@ def read_text(path: str | Path, max_bytes: int) -> str:
         raise LabError(f"Cannot read {path}: {error.strerror}.") from error
     if len(raw) > max_bytes:
         raise LabError(f"{path} is too long: the limit is {max_bytes / 2**20:g} MiB. Use a part of it.")
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise LabError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
-        raise LabError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte-order mark. Save it as UTF-8.")
+        raise LabError(f"{path} holds NUL bytes, so it is not text. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_writable(folder: Path) -> None:
+    """To fail before the work, and not after it. The folder need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise LabError(f"Cannot save into {folder}: {existing} is not a folder that you can write to.")
 
 
 @contextmanager

@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from aria_tiny_lab import diagnose, record
+from aria_tiny_lab.devices import DTYPES
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.prompts import random_tokens
-from aria_tiny_lab.provenance import DTYPES
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -3,8 +3,8 @@
 from measure import measure
 
 SURVEY = """
-from aria_tiny_lab.engines.vllm import VllmEngine
-from aria_tiny_lab.experiments.survey import survey
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+from aria_tiny_lab.incidents.survey.experiment import survey
 
 with VllmEngine() as engine:
     print(len(survey(engine)))

@@ -8,6 +8,7 @@ import math
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from measure import measure
@@ -24,6 +25,8 @@ def stock(folder: str, tp: int) -> None:
     """vLLM as its documentation starts it, with spawned workers. The plugin is only what lets it run on a CPU."""
     from vllm import LLM, SamplingParams
 
+    from aria_tiny_lab.incidents.aria import set_fixed
+
     llm = LLM(
         folder,
         tensor_parallel_size=tp,
@@ -35,10 +38,10 @@ def stock(folder: str, tp: int) -> None:
         kv_cache_memory_bytes=2**27,
         enable_prefix_caching=False,
         limit_mm_per_prompt={"image": 0},
-        worker_cls="aria_tiny_lab.engines.vllm_cpu.worker.CpuWorker",
+        worker_cls="aria_tiny_lab.vllm_engine.cpu.worker.CpuWorker",
     )
     for fixed in (False, True):
-        llm.collective_rpc("lab_set_fixed", args=(fixed,))
+        llm.apply_model(partial(set_fixed, fixed=fixed))
         text = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=24), use_tqdm=False)[0].outputs[0].text
         scored = llm.generate(TEXT, SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0), use_tqdm=False)[0]
         values = [at[i].logprob for i, at in zip(scored.prompt_token_ids[1:], scored.prompt_logprobs[1:], strict=True)]
@@ -46,10 +49,10 @@ def stock(folder: str, tp: int) -> None:
 
 
 def main() -> None:
-    from aria_tiny_lab.engines.vllm_cpu import SWITCH
-    from aria_tiny_lab.engines.vllm_probe import PLACE
     from aria_tiny_lab.models.checkpoint import resolve
-    from aria_tiny_lab.parallel.ranks import loopback_environment
+    from aria_tiny_lab.processes.ranks import loopback_environment
+    from aria_tiny_lab.vllm_engine.cpu import SWITCH
+    from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
 
     folder, results = resolve("tiny-aria").folder, {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -60,9 +63,10 @@ def main() -> None:
             results[f"--engine {engine}"] = run.seconds, run.peak_gib, json.loads(run.output)["rows"]
         os.environ.update(loopback_environment(), VLLM_NO_USAGE_STATS="1", OMP_NUM_THREADS="1", TMPDIR=scratch)
         os.environ.update({SWITCH: "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
+        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # apply_model pickles the fix, for our own workers
         runs = []
         for tp in SIZES:
-            os.environ[PLACE] = tempfile.mkdtemp(dir=scratch)
+            os.environ[RENDEZVOUS] = tempfile.mkdtemp(dir=scratch)
             runs.append(measure(__file__, folder, tp))
     rows = [json.loads(line[4:]) for run in runs for line in run.output.splitlines() if line.startswith("ROW ")]
     baseline = sum(run.seconds for run in runs)

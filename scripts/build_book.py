@@ -15,6 +15,7 @@ from run_chapters import run_chapters
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models import hub
+from aria_tiny_lab.program import unwind_on
 
 ROOT = Path(__file__).resolve().parent.parent
 _SETTINGS = ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL", "ARIA_LAB_TP", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
@@ -57,9 +58,7 @@ def main() -> None:
     fetch_donor()
     drop_stale_results(ROOT)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, not one that the user has registered
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinding is what stops the kernels
+    unwind_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # which is what stops the kernels
     chapters = re.findall(r"file: (notebooks/\S+)", (ROOT / "_toc.yml").read_text())
     run_chapters([ROOT / f"{name}.ipynb" for name in chapters], ROOT / "_build" / ".jupyter_cache", jobs)
     # A new process, since one of Sphinx's extensions inspects every live object, and torch's warn when it does.

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from aria_tiny_lab.engines.vllm import why_not
+from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
 from aria_tiny_lab.errors import one_line, printable
 from aria_tiny_lab.files import DATA, atomic_path
-from aria_tiny_lab.provenance import device_for, device_name, gpu_count, has_aiter, provenance, rocm_architecture
+from aria_tiny_lab.versions import has_aiter, provenance
+from aria_tiny_lab.vllm_engine.engine import why_not
 
 ROOT = Path(__file__).resolve().parent.parent
 REPORT = ROOT / "_build" / "hardware-report.json"

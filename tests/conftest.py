@@ -9,11 +9,11 @@ import pytest
 import support
 import torch
 
-from aria_tiny_lab.engines.lab import LabEngine
-from aria_tiny_lab.engines.vllm import why_not
-from aria_tiny_lab.kernels.rms_norm import find_kernel
+from aria_tiny_lab.devices import gpu_count
+from aria_tiny_lab.incidents.aria.engine import LabEngine
+from aria_tiny_lab.incidents.rms_norm.kernels import find_kernel
 from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.provenance import gpu_count
+from aria_tiny_lab.vllm_engine.engine import why_not
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")

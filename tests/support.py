@@ -14,7 +14,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from aria_tiny_lab.parallel.collectives import Group
+from aria_tiny_lab.processes.group import Group
 
 ROOT = Path(__file__).parent.parent
 MARK = "ARIA_LAB_TEST_MARK"
@@ -24,8 +24,8 @@ def write_small_aria(folder):
     """The real Aria's proportions: 20 heads, 64 experts, top 6, 2 shared, and bfloat16 weights in several files."""
     from transformers import AriaConfig
 
-    from aria_tiny_lab.models.aria_layout import text_shapes
-    from aria_tiny_lab.models.tiny_aria import aria_config, vision_weights
+    from aria_tiny_lab.incidents.aria.layout import text_shapes
+    from aria_tiny_lab.incidents.aria.model import aria_config, vision_weights
 
     sizes = dict(vocab_size=512, hidden_size=160, intermediate_size=104, num_hidden_layers=2, head_dim=8)
     moe = dict(moe_num_experts=64, moe_topk=6, moe_num_shared_experts=2)
@@ -45,7 +45,7 @@ def write_small_aria(folder):
 def small_model(kind="llama", dtype=torch.float32, seed=0, **changes):
     from transformers import AutoConfig
 
-    from aria_tiny_lab.models.shrink import random_model
+    from aria_tiny_lab.models.tiny import random_model
 
     sizes = dict(vocab_size=200, hidden_size=64, num_hidden_layers=2, bos_token_id=1, eos_token_id=2, pad_token_id=0)
     if kind != "mamba":
@@ -90,7 +90,7 @@ def launch(*arguments):
     )
 
 
-def parsed_by_vllm(rank, place, arguments):
+def parsed_by_vllm(rank, rendezvous, arguments):
     """A worker: the norms' kernels, as vLLM's own argument class reads them. An unknown argument raises."""
     from vllm import EngineArgs
 
@@ -101,8 +101,8 @@ def parsed_by_vllm(rank, place, arguments):
 class Unruly:
     """Rank 1 misbehaves on request, while the others wait for it in a collective."""
 
-    def __init__(self, rank, place):
-        self.group = Group(rank, place)
+    def __init__(self, rank, rendezvous):
+        self.group = Group(rank, rendezvous)
 
     def act(self, how):
         self.group.all_reduce(torch.ones(3), "agreed")

@@ -6,7 +6,7 @@ from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.files import atomic_path, read_text
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "t").write_bytes(f"café{newline}東京".encode(encoding))
@@ -14,7 +14,7 @@ def test_text_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"caf\xe9", "not UTF-8"), (b"a\0b\0", "NUL bytes"), (b"x" * 101, "too long")]
+    ("content", "message"), [(b"caf\xe9", "not UTF-8"), (b"abc\0d", "NUL bytes"), (b"x" * 101, "too long")]
 )
 def test_unreadable_text_is_refused_with_the_cause(tmp_path, content, message):
     (tmp_path / "t").write_bytes(content)

@@ -1,5 +1,6 @@
 """What this machine can run, and what its real kernels do: a report short enough to send upstream."""
 
+from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
@@ -7,14 +8,15 @@ import torch
 import torch.nn.functional as F
 
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.engines.vllm import TESTED, why_not
+from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.experiments.drift import cells_matched, chain_drift, published_input
+from aria_tiny_lab.incidents.rms_norm.experiment import cells_matched, chain_drift, published_input
+from aria_tiny_lab.incidents.rms_norm.kernels import KERNELS, Kernel, get_kernel
 from aria_tiny_lab.kernels.casts import Rounding
 from aria_tiny_lab.kernels.fingerprint import fingerprint
-from aria_tiny_lab.kernels.rms_norm import KERNELS, Kernel, get_kernel
-from aria_tiny_lab.parallel.capacity import GIB, free_memory
-from aria_tiny_lab.provenance import device_for, device_name, gpu_count, provenance, rocm_architecture, version_of
+from aria_tiny_lab.processes.capacity import GIB, free_memory
+from aria_tiny_lab.versions import provenance, version_of
+from aria_tiny_lab.vllm_engine.engine import TESTED, why_not
 
 
 def _torch_kernel() -> Kernel:
@@ -51,7 +53,7 @@ def _examine(name: str) -> tuple[dict[str, Any], list[str]]:
     return entry | {"plain": asdict(plain), "fused": asdict(fused), "published_cells": cells}, lines
 
 
-def examine_machine() -> Result:
+def doctor(options: Namespace) -> Result:
     device, gpus, installed = device_for(), gpu_count(), version_of("vllm")
     found = {name: _examine(name) for name in (*KERNELS, "torch")}
     origins = {name: entry["origin"] for name, (entry, _) in found.items() if entry["available"]}

@@ -2,13 +2,16 @@
 
 import argparse
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from aria_tiny_lab.dtypes import DTYPE_NAMES
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.files import read_text
 
 _MODEL = "tiny-aria, tiny-mixtral, a hub id or a folder"
-_DTYPES = ("float32", "bfloat16", "float16")
+_TEXT_BYTES = 2**20
 
 
 class _Parser(argparse.ArgumentParser):
@@ -16,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
         raise LabError(f"{message}. See `{self.prog} --help`.")
 
 
-def _engine_argument(text: str) -> tuple[str, Any]:
+def _engine_argument(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
@@ -27,29 +30,40 @@ def _engine_argument(text: str) -> tuple[str, Any]:
     return key.lstrip("-").replace("-", "_"), parsed
 
 
+def given_text(options: argparse.Namespace) -> str | None:
+    """The content of --text FILE."""
+    return read_text(options.text, _TEXT_BYTES) if options.text else None
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aria-lab", description="Tell a bug from rounding in LLM inference.", allow_abbrev=False)
     parser.epilog = "Exit status: 0 nothing found, 1 a fault, 2 bad input or a failed run, 3 inconclusive."
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, about: str, engine: bool = False) -> Any:
+    def command(name: str, module: str, about: str, engine: bool = False) -> Callable[..., object]:
+        """`module` holds a function of the command's name."""
         sub = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
+        sub.set_defaults(module=module)
         sub.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         sub.add_argument("--out", type=Path, metavar="DIR", help="also save the data and figures there")
         if engine:
-            sub.add_argument("--dtype", choices=_DTYPES, help="default: float32 on a CPU, the checkpoint's on a GPU")
+            sub.add_argument(
+                "--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU"
+            )
             about = "an argument for vLLM, its value as JSON or text; repeatable"
             sub.add_argument("--engine-arg", type=_engine_argument, action="append", metavar="NAME=VALUE", help=about)
         return sub.add_argument
 
-    command("doctor", "say what this machine can run, and fingerprint its kernels")
+    command("doctor", "doctor", "say what this machine can run, and fingerprint its kernels")
 
-    add = command("model", "build or fetch a model, and print its folder")
+    add = command("model", "experiments", "build or fetch a model, and print its folder")
     add("name", metavar="NAME", help=_MODEL)
     add("--shared-fraction", type=float, metavar="F", help="tiny-aria: the shared experts' part of the MLP, in eighths")
     add("--seed", type=int, help="tiny-mixtral: the seed of its weights")
 
-    add = command("sweep", "measure coherence against tensor-parallel size, as released and fixed", engine=True)
+    add = command(
+        "sweep", "experiments", "measure coherence against tensor-parallel size, as released and fixed", engine=True
+    )
     add("--model", default="tiny-aria", metavar="M", help=f"{_MODEL} (default: tiny-aria)")
     add("--tp", type=int, nargs="+", action="extend", metavar="N", help="default: those of 1, 2, 4 and 8 that can run")
     add("--engine", choices=("lab", "vllm"), default="lab", help="default: lab, which runs Aria alone")
@@ -57,29 +71,30 @@ def build_parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="the text to score (default: eight built-in passages)")
     add("--new-tokens", type=int, default=24, metavar="N", help="the length of each completion (default: 24)")
 
-    add = command("drift", "measure how far an rms_norm kernel drifts from the native one")
+    add = command("drift", "experiments", "measure how far an rms_norm kernel drifts from the native one")
     add("--model", default="tiny-mixtral", metavar="M", help=f"{_MODEL} (default: tiny-mixtral)")
     kernels = "native, transformers, truncate, reference, aiter, vllm, triton or triton-truncate"
     add("--kernel", metavar="K", help=f"{kernels} (default: aiter where it runs, else truncate)")
     add("--published-input", action="store_true", help="start from the vector of the published table")
     add("--seed", type=int, default=0, help="the first seed of the random inputs (default: 0)")
 
-    add = command("serve", "run `vllm serve` on loopback until interrupted", engine=True)
+    add = command("serve", "experiments", "run `vllm serve` on loopback until interrupted", engine=True)
     add("--model", default="tiny-aria", metavar="M", help=f"{_MODEL} (default: tiny-aria)")
     add("--tp", type=int, default=4, metavar="N", help="default: 4")
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
     add("--fixed", action="store_true", help="apply Aria's one-line fix")
 
-    add = command("check", "run a model in vLLM and diagnose every module against transformers", engine=True)
+    add = command("check", "judging", "run a model in vLLM and diagnose every module against transformers", engine=True)
     add("model", metavar="MODEL", help=_MODEL)
     add("--tp", type=int, default=1, metavar="N", help="default: 1")
     add("--tiny", action="store_true", help="fetch only config.json, and check a shrunken model with random weights")
+    add("--workload", nargs="+", action="extend", metavar="NAME", help="such as single or chunked (default: all)")
 
-    add = command("compare", "judge two servers, or two saved replies, by their logprobs")
+    add = command("compare", "judging", "judge two servers, or two saved replies, by their logprobs")
     add("a", metavar="A", help="the reference: http://host:port, or a JSON or JSON Lines file")
     add("b", metavar="B", help="the candidate, in the same form")
     add("--text", type=Path, metavar="FILE", help="servers: the text to score (default: eight built-in passages)")
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
-    add("--dtype", choices=_DTYPES, help="the narrower side's dtype, if known; float32 makes the test sharper")
+    add("--dtype", choices=DTYPE_NAMES, help="the narrower side's dtype, if known; float32 makes the test sharper")
     add("--timeout", default="60", metavar="S", help="servers: seconds for each request (default: 60)")
     return parser

@@ -1,1 +1,1 @@
-"""Is it a bug or rounding? Replay, causes and reports; comparing logprobs."""
+"""Traces in, report out. Nothing here starts a process."""

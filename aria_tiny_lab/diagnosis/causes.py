@@ -1,223 +1,300 @@
-"""Name a fault by fitting its error. Each function tries one kind, and the first that fits gives the verdict."""
+"""Name a fault by fitting its error. Each function tests one hypothesis, and the first that fits is the cause."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from aria_tiny_lab.diagnosis.evidence import TOO_LARGE, Evidence, rms
-from aria_tiny_lab.provenance import dtype_name
+from aria_tiny_lab.diagnosis import thresholds as t
+from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
+from aria_tiny_lab.diagnosis.evidence import rms
+from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.verdict import Verdict
 
-_FLOAT16_MAX, _BFLOAT16_EPS = 65504.0, 2.0**-7
-Found = Iterator[tuple[Verdict, str]]
+_FLOAT16_MAX = torch.finfo(torch.float16).max
+Hypothesis = Callable[[Fault], Cause | None]
+_HYPOTHESES: list[Hypothesis] = []
 
 
-class _Fit:
-    """The error and the exact value, with every token scaled to length 1."""
+def hypothesis(test: Hypothesis) -> Hypothesis:
+    """They are tried in the order of this file, so the most telling come first."""
+    _HYPOTHESES.append(test)
+    return test
 
-    def __init__(self, evidence: Evidence) -> None:
-        self.e, self.size = evidence, evidence.size[:, None]
-        self.exact = evidence.exact / self.size
-        self.error = (evidence.theirs - evidence.exact) / self.size
 
-    def explains(self, predicted: Tensor) -> bool:
-        left = rms(vector_norm(self.error - predicted, dim=-1))
-        return left <= min(max(3 * self.e.floor, 0.03 * self.e.error), 0.8 * self.e.error)
-
-    def along(self, direction: Tensor, dim: int | None = None) -> Tensor:
-        """The multiple of `direction` nearest to the error: one in all, or one for each slice along `dim`."""
-        return (self.error * direction).sum(dim, keepdim=True) / direction.square().sum(dim, keepdim=True).clamp_min(
-            1e-30
-        )
+def cause_of(fault: Fault) -> Cause | None:
+    return next(filter(None, (test(fault) for test in _HYPOTHESES)), None)
 
 
 def _times(excess: float) -> str:
     """1 + excess, with enough digits to show the excess."""
-    return f"{1 + excess:z.{max(2, 1 - math.floor(math.log10(abs(excess) or 1)))}f}"
+    digits = max(2, 1 - math.floor(math.log10(abs(excess) or 1)))
+    return f"{1 + excess:z.{digits}f}"
 
 
 def _span(excess: Tensor) -> str:
     return f"from {_times(excess.min().item())} to {_times(excess.max().item())}"
 
 
-def _overflow(e: Evidence) -> Found:
-    largest = e.exact.abs().max().item()
-    if bad := int((~e.theirs.isfinite()).sum()):
-        if e.theirs.isinf().any() or e.theirs.dtype == torch.float16 or not e.honest.isfinite().all():
-            yield (
-                Verdict.PRECISION,
-                f"overflow: {bad} values are infinite or NaN, where the exact ones reach {largest:.3g}.",
-            )
-        yield Verdict.LOGIC, f"{bad} values are NaN, though the exact ones reach only {largest:.3g}."
-    if largest > _FLOAT16_MAX >= e.theirs.abs().max() > 0.98 * _FLOAT16_MAX:
-        yield Verdict.PRECISION, f"overflow: values that reach {largest:.3g} are clamped to float16's range."
-    source, zeroed = e.point.norm_input, 0 if e.theirs[e.wrong].any() else int(e.wrong.sum())
-    if source is not None and zeroed and (e.pick(source)[e.wrong].square().sum(-1) > _FLOAT16_MAX).all():
-        yield Verdict.PRECISION, f"overflow: {zeroed} tokens are zeroed, as their squares exceed float16's range."
-
-
-def _routing(e: Evidence) -> Found:
-    changed = int(e.wrong.sum())
-    if 0 < changed < len(e.wrong) / 2 and (e.closest[e.wrong] < 2 * _BFLOAT16_EPS).all():
-        yield (
-            Verdict.PRECISION,
-            f"too few bits in a router: {changed} tokens change experts, all of them on small margins.",
-        )
-    if e.is_choice:
-        yield (
-            Verdict.LOGIC,
-            f"{changed} of {len(e.wrong)} tokens choose differently, on margins that rounding cannot cross.",
-        )
+def _scales(excess: Tensor) -> dict[str, float]:
+    return {"smallest": 1 + excess.min().item(), "largest": 1 + excess.max().item()}
 
 
 def _mantissa_bits(values: Tensor) -> int:
-    used = int(np.bitwise_or.reduce(values.float().cpu().contiguous().view(torch.int32).numpy(), axis=None)) | 1 << 23
+    """How many of float32's 23 any of the values uses."""
+    words = values.float().cpu().contiguous().view(torch.int32).numpy()
+    used = int(np.bitwise_or.reduce(words, axis=None)) | 1 << 23
     return 24 - (used & -used).bit_length()
 
 
-def _bits(e: Evidence) -> Found:
-    bits, full = _mantissa_bits(e.theirs), _mantissa_bits(e.honest)
-    if e.truncates(2.0**-bits) or e.truncates(e.eps):
-        yield (
-            Verdict.PRECISION,
-            f"truncation: the cast to {bits + 1} significant bits errs toward zero, a bias of {e.gain:+.2%}.",
-        )
-    if bits < full and e.error < min(4 * 2.0**-bits, 0.3):
-        yield (
-            Verdict.PRECISION,
-            f"too few bits: values keep {bits + 1} significant bits, where the reference keeps {full + 1}.",
-        )
+@hypothesis
+def vocabulary_padding(fault: Fault) -> Cause | None:
+    if not fault.evidence.has_live_padding:
+        return None
+    columns = fault.evidence.padding.shape[-1]
+    sentence = f"{columns} columns of vocabulary padding are left in the softmax."
+    return logic_bug("vocabulary padding", sentence, columns=columns)
 
 
-def _branches(fit: _Fit) -> Found:
-    if not (named := fit.e.point.branches):
-        return
-    # A branch may be gated or scaled on its way into the sum, so first find what it adds to each token.
-    terms = torch.stack([fit.e.pick(branch) / fit.size for branch in named.values()], 1).double().nan_to_num()
-    weights = torch.linalg.pinv(terms @ terms.mT, hermitian=True) @ (terms @ fit.exact.double()[..., None])
-    parts = dict(zip(named, (weights * terms).to(fit.exact.dtype).unbind(1), strict=True))
-    for name, part in parts.items():
-        if fit.explains((excess := fit.along(part)) * part):
-            yield Verdict.LOGIC, f"{name} counted {_times(excess.item())} times."
-    for name, part in parts.items():
-        if (
-            len(parts) > 1
-            and fit.explains((excess := fit.along(part, -1)) * part)
-            and not fit.explains(fit.along(fit.exact, -1) * fit.exact)
-        ):
-            yield Verdict.LOGIC, f"a per-token scale on {name}, {_span(excess)}."
+@hypothesis
+def not_finite(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    count, largest = int((~e.candidate.isfinite()).sum()), e.exact.abs().max().item()
+    if not count:
+        return None
+    if e.candidate.isinf().any() or e.candidate.dtype == torch.float16 or not e.baseline.isfinite().all():
+        sentence = f"overflow: {count} values are infinite or NaN, where the exact ones reach {largest:.3g}."
+        return precision_defect("overflow", sentence, values=count, largest=largest)
+    return logic_bug("NaN", f"{count} values are NaN, though the exact ones reach only {largest:.3g}.", values=count)
 
 
-def _token_scale(fit: _Fit) -> Found:
-    e, excess = fit.e, fit.along(fit.exact, -1)
-    if e.exact.shape[-1] < 2 or not fit.explains(excess * fit.exact):
-        return
-    if e.point.norm_input is not None and len(excess) >= 8:
-        # A wrong formula scales tokens by a smooth function of their size. Rounding does so erratically.
-        sizes = vector_norm(e.pick(e.point.norm_input), dim=-1)
-        order = torch.corrcoef(torch.stack([sizes, excess[:, 0]]).argsort().argsort().float())[0, 1]
-        steps = excess[sizes.argsort(), 0].diff()
-        if abs(order) > 0.8 and rms(steps) < 1.2 * excess.std():
-            yield (
-                Verdict.LOGIC,
-                f"a per-token scale, {_span(excess)}, that follows the input's size as a different eps would.",
-            )
-        if (
-            excess.abs().max() < 0.3
-            and steps.abs().median() > 4 * e.floor / e.exact.shape[-1] ** 0.5
-            and e.wrong.float().mean() > 0.3
-        ):
-            yield (
-                Verdict.PRECISION,
-                f"too few bits in the norm's statistic: an erratic per-token scale, {_span(excess)}.",
-            )
-    yield Verdict.LOGIC, f"a per-token scale, {_span(excess)}."
+@hypothesis
+def clamped(fault: Fault) -> Cause | None:
+    largest = fault.evidence.exact.abs().max().item()
+    if not largest > _FLOAT16_MAX >= fault.evidence.candidate.abs().max() > t.CLAMPED * _FLOAT16_MAX:
+        return None
+    sentence = f"overflow: values that reach {largest:.3g} are clamped to float16's range."
+    return precision_defect("overflow", sentence, largest=largest)
 
 
-def _shape(fit: _Fit) -> Found:
-    if fit.explains((excess := fit.along(fit.exact)) * fit.exact):
-        yield Verdict.LOGIC, f"a gain: the value is {_times(excess.item())} times what it should be."
-    yield from _branches(fit)
-    tokens, width = fit.exact.shape
-    if tokens >= 3 and fit.explains((bias := fit.along(1 / fit.size, 0)) / fit.size):
-        yield Verdict.LOGIC, f"an added bias: the same vector, of rms {rms(bias):.3g}, on every token."
-    if width >= 4 and fit.explains(shift := fit.error.mean(-1, keepdim=True)):
-        shift = shift * fit.size
-        yield Verdict.LOGIC, f"all values of a token move equally, by {shift.min():+.3g} to {shift.max():+.3g}."
-    yield from _token_scale(fit)
-    if tokens >= 3 and fit.explains((excess := fit.along(fit.exact, 0)) * fit.exact):
-        yield Verdict.LOGIC, f"a per-channel scale, {_span(excess)}."
-    for shards in (n for n in range(2, 17) if width % n == 0 and width >= 4 * n):
-        exact, error = (t.unflatten(-1, (shards, -1)) for t in (fit.exact, fit.error))
+@hypothesis
+def squares_overflow(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    if e.point.norm_input is None or not e.wrong.any() or e.candidate[e.wrong].any():
+        return None
+    if not (e.pick(e.point.norm_input)[e.wrong].square().sum(-1) > _FLOAT16_MAX).all():
+        return None
+    count = int(e.wrong.sum())
+    sentence = f"overflow: {count} tokens are zeroed, as their squares exceed float16's range."
+    return precision_defect("overflow", sentence, tokens=count)
+
+
+@hypothesis
+def ranks_disagree(fault: Fault) -> Cause | None:
+    gap = fault.evidence.rank_gap
+    if gap == math.inf:
+        return logic_bug("ranks disagree", "ranks disagree: a value is NaN, infinite or missing on only some of them.")
+    if gap > t.TOO_LARGE * fault.evidence.floor:
+        return logic_bug("ranks disagree", f"ranks disagree, by {gap:.1%}: a partial sum is never reduced.", gap=gap)
+    return None
+
+
+@hypothesis
+def routing(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    changed, tokens = int(e.wrong.sum()), len(e.wrong)
+    if 0 < changed < tokens / 2 and (e.margins[e.wrong] < t.SMALL_MARGIN).all():
+        sentence = f"too few bits in a router: {changed} tokens change experts, all of them on small margins."
+        return precision_defect("too few bits", sentence, tokens=changed)
+    if e.is_choice:
+        sentence = f"{changed} of {tokens} tokens choose differently, on margins that rounding cannot cross."
+        return logic_bug("other choice", sentence, tokens=changed)
+    return None
+
+
+@hypothesis
+def truncation(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    bits = _mantissa_bits(e.candidate)
+    if not (e.truncates(2.0**-bits) or e.truncates(e.eps)):
+        return None
+    sentence = f"truncation: the cast to {bits + 1} significant bits errs toward zero, a bias of {e.gain:+.2%}."
+    return precision_defect("truncation", sentence, bits=bits + 1, bias=e.gain)
+
+
+@hypothesis
+def coarse_values(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    bits, full = _mantissa_bits(e.candidate), _mantissa_bits(e.baseline)
+    if bits >= full or e.error >= min(t.FEW_BITS_ERROR * 2.0**-bits, t.MAX_PRECISION_ERROR):
+        return None
+    sentence = f"too few bits: values keep {bits + 1} significant bits, where the reference keeps {full + 1}."
+    return precision_defect("too few bits", sentence, bits=bits + 1)
+
+
+@hypothesis
+def only_in_decoding(fault: Fault) -> Cause | None:
+    wrong, decoded = fault.evidence.wrong, fault.decoded
+    if not decoded.any() or wrong[~decoded].any() or wrong[decoded].float().mean() < t.MOST_DECODED_TOKENS:
+        return None
+    sentence = "dependence on position: the prefill is right, and decoding from the cache is wrong."
+    return narrower_inside(fault) or logic_bug("decoding", sentence)
+
+
+@hypothesis
+def gain(fault: Fault) -> Cause | None:
+    excess = fault.fit(fault.exact)
+    if excess is None:
+        return None
+    sentence = f"a gain: the value is {_times(excess.item())} times what it should be."
+    return logic_bug("gain", sentence, factor=1 + excess.item())
+
+
+@hypothesis
+def branch_counted_wrongly(fault: Fault) -> Cause | None:
+    for name, branch in fault.branches.items():
+        excess = fault.fit(branch)
+        if excess is not None:
+            sentence = f"{name} counted {_times(excess.item())} times."
+            return Cause(Verdict.LOGIC, "branch gain", sentence, {"factor": 1 + excess.item()}, name)
+    return None
+
+
+@hypothesis
+def branch_scaled_by_token(fault: Fault) -> Cause | None:
+    if len(fault.branches) < 2 or fault.fit(fault.exact, -1) is not None:
+        return None
+    for name, branch in fault.branches.items():
+        excess = fault.fit(branch, -1)
+        if excess is not None:
+            sentence = f"a per-token scale on {name}, {_span(excess)}."
+            return Cause(Verdict.LOGIC, "branch scale", sentence, _scales(excess), name)
+    return None
+
+
+@hypothesis
+def added_bias(fault: Fault) -> Cause | None:
+    bias = fault.fit(1 / fault.evidence.size[:, None], 0)
+    if bias is None or len(fault.exact) < t.TOKENS_FOR_A_FIT:
+        return None
+    return logic_bug("bias", f"an added bias: the same vector, of rms {rms(bias):.3g}, on every token.", rms=rms(bias))
+
+
+@hypothesis
+def token_shift(fault: Fault) -> Cause | None:
+    shift = fault.error.mean(-1, keepdim=True)
+    if fault.exact.shape[-1] < t.CHANNELS_FOR_A_FIT or not fault.is_explained_by(shift):
+        return None
+    low, high = (value.item() for value in (shift[:, 0] * fault.evidence.size).aminmax())
+    sentence = f"all values of a token move equally, by {low:+.3g} to {high:+.3g}."
+    return logic_bug("token shift", sentence, smallest=low, largest=high)
+
+
+def _norm_statistic(fault: Fault, excess: Tensor) -> Cause | None:
+    """A wrong formula scales tokens by a smooth function of their size. Rounding does so erratically."""
+    e = fault.evidence
+    if e.point.norm_input is None or len(excess) < t.TOKENS_FOR_A_TREND:
+        return None
+    sizes = vector_norm(e.pick(e.point.norm_input), dim=-1)
+    ranks = torch.stack([sizes, excess]).argsort().argsort().float()
+    steps = excess[sizes.argsort()].diff()
+    if torch.corrcoef(ranks)[0, 1].abs() > t.FOLLOWS_SIZE and rms(steps) < t.SMOOTH * excess.std():
+        sentence = f"a per-token scale, {_span(excess)}, that follows the input's size as a different eps would."
+        return logic_bug("eps", sentence, **_scales(excess))
+    is_erratic = steps.abs().median() > t.ERRATIC * e.floor / e.exact.shape[-1] ** 0.5
+    if is_erratic and excess.abs().max() < t.MAX_PRECISION_ERROR and e.wrong.float().mean() > t.ERRATIC_TOKENS:
+        sentence = f"too few bits in the norm's statistic: an erratic per-token scale, {_span(excess)}."
+        return precision_defect("too few bits", sentence, **_scales(excess))
+    return None
+
+
+@hypothesis
+def token_scale(fault: Fault) -> Cause | None:
+    excess = fault.fit(fault.exact, -1)
+    if excess is None or fault.exact.shape[-1] == 1:
+        return None
+    plain = logic_bug("token scale", f"a per-token scale, {_span(excess)}.", **_scales(excess))
+    return _norm_statistic(fault, excess[:, 0]) or plain
+
+
+@hypothesis
+def channel_scale(fault: Fault) -> Cause | None:
+    excess = fault.fit(fault.exact, 0)
+    if excess is None or len(fault.exact) < t.TOKENS_FOR_A_FIT:
+        return None
+    return logic_bug("channel scale", f"a per-channel scale, {_span(excess)}.", **_scales(excess))
+
+
+@hypothesis
+def shard_scale(fault: Fault) -> Cause | None:
+    width = fault.exact.shape[-1]
+    for shards in range(2, t.MAX_SHARDS + 1):
+        if width % shards or width < t.CHANNELS_FOR_A_FIT * shards:
+            continue
+        exact, error = fault.exact.unflatten(-1, (shards, -1)), fault.error.unflatten(-1, (shards, -1))
         excess = vecdot(error, exact) / vecdot(exact, exact).clamp_min(1e-30)
-        if fit.explains((excess[..., None] * exact).flatten(1)):
-            yield Verdict.LOGIC, f"one scale for each token and each of {shards} shards, {_span(excess)}."
+        if fault.is_explained_by((excess[..., None] * exact).flatten(1)):
+            sentence = f"one scale for each token and each of {shards} shards, {_span(excess)}."
+            return logic_bug("shard scale", sentence, shards=shards, **_scales(excess))
+    return None
 
 
-def _narrower(fit: _Fit, run_in: Callable[[torch.dtype], Tensor]) -> Found:
+@hypothesis
+def narrower_inside(fault: Fault) -> Cause | None:
     """Rounding is repeatable: if the candidate rounds inside as a narrower dtype does, the two errors correlate."""
+    e, (least, most) = fault.evidence, t.NARROWER_ERROR
     for dtype in (torch.bfloat16, torch.float16):
         eps = torch.finfo(dtype).eps
-        if eps > fit.e.eps and eps / 50 < fit.e.error < 20 * eps:
-            narrow = ((fit.e.pick(run_in(dtype)) - fit.e.exact) / fit.size).nan_to_num(0, 0, 0)
-            likeness = torch.cosine_similarity(narrow.flatten(), fit.error.flatten(), 0, 1e-30).item()
-            if likeness > max(0.2, 6 / narrow.numel() ** 0.5):
-                yield (
-                    Verdict.PRECISION,
-                    f"too few bits: the error correlates {likeness:.2f} with that of a {dtype_name(dtype)} run.",
-                )
+        if eps <= e.eps or not least * eps < e.error < most * eps:
+            continue
+        its_error = fault.scaled(e.pick(fault.run_in(dtype)) - e.exact).nan_to_num(0, 0, 0)
+        correlation = torch.cosine_similarity(its_error.flatten(), fault.error.flatten(), 0, 1e-30).item()
+        if correlation > max(t.CORRELATES, t.CORRELATION_SIGMAS / its_error.numel() ** 0.5):
+            sentence = f"too few bits: the error correlates {correlation:.2f} with that of a {dtype_name(dtype)} run."
+            return precision_defect("too few bits", sentence, correlation=correlation)
+    return None
 
 
-def _quantised(fit: _Fit) -> Found:
-    """Rounding to evenly spaced levels leaves a uniform error, whose peak is only 1.7 times its rms."""
-    peaks = fit.error.abs().amax(-1) / fit.error.square().mean(-1).sqrt()
-    if (
-        fit.error.shape[-1] >= 32
-        and fit.e.error < 0.3
-        and 1.5 < peaks.median() < 2.1
-        and abs(fit.e.gain) < 0.3 * fit.e.error
-    ):
-        yield Verdict.PRECISION, "too few bits: the error is uniform, as from rounding to evenly spaced levels."
+@hypothesis
+def evenly_spaced_levels(fault: Fault) -> Cause | None:
+    e, (least, most) = fault.evidence, t.UNIFORM_PEAK
+    if e.exact.shape[-1] < t.NARROW or e.error >= t.MAX_PRECISION_ERROR or abs(e.gain) >= t.UNIFORM_MAX_GAIN * e.error:
+        return None
+    peaks = fault.error.abs().amax(-1) / fault.error.square().mean(-1).sqrt()
+    if not least < peaks.median() < most:
+        return None
+    sentence = "too few bits: the error is uniform, as from rounding to evenly spaced levels."
+    return precision_defect("too few bits", sentence)
 
 
-def _weights(gaps: dict[str, float], place: str) -> Found:
-    for name, gap in gaps.items():
-        if gap > 1e-5 and place in (name.rpartition(".")[0], name):
-            verdict, kind = (Verdict.PRECISION, "too few bits") if gap < 0.1 else (Verdict.LOGIC, "other weights")
-            yield verdict, f"{kind}: sampled values of {name} differ from the reference's by {gap:.2%}."
+@hypothesis
+def other_weights(fault: Fault) -> Cause | None:
+    for name, gap in fault.weight_gaps.items():
+        if gap > t.WEIGHTS_DIFFER and fault.evidence.point.place in (name.rpartition(".")[0], name):
+            finding = f"sampled values of {name} differ from the reference's by {gap:.2%}."
+            if gap < t.COARSE_WEIGHTS:
+                return precision_defect("too few bits", f"too few bits: {finding}", gap=gap)
+            return logic_bug("other weights", f"other weights: {finding}", gap=gap)
+    return None
 
 
-def _position(e: Evidence) -> Found:
-    if e.wrong.any() and not e.wrong.all():
-        first = int(e.depth[e.wrong].min())
-        if first and e.wrong[e.depth >= first].float().mean() > 0.6:
-            right = "position 0 is" if first == 1 else f"positions 0 to {first - 1} are"
-            yield Verdict.LOGIC, f"dependence on position: {right} right, and later ones are wrong."
-        if (e.position > e.depth)[e.wrong].all():
-            yield Verdict.LOGIC, "only sequences with padding are wrong: look at the mask and the positions."
-        if not e.wrong[e.position == e.position.max()].any() and e.wrong.float().mean() > 0.8:
-            yield Verdict.LOGIC, "dependence on position: only the last is right, as when tokens can see later ones."
-
-
-def causes(e: Evidence, prefill: int, weight_gaps: dict[str, float], run_in: Callable[[torch.dtype], Tensor]) -> Found:
-    """Every kind that fits, most telling first. `run_in` gives the reference's value at this point in a dtype."""
-    if (e.padding > -1e4).any():
-        yield Verdict.LOGIC, f"{e.padding.shape[-1]} columns of vocabulary padding are left in the softmax."
-    yield from _overflow(e)
-    if e.rank_gap > TOO_LARGE * e.floor:
-        yield Verdict.LOGIC, f"ranks disagree, by {e.rank_gap:.1%}: a partial sum is never reduced."
-    yield from _routing(e)
-    yield from _bits(e)
-    fit, decoded = _Fit(e), e.position >= prefill
-    if decoded.any() and e.wrong[decoded].float().mean() >= 0.5 and not e.wrong[~decoded].any():
-        yield from _narrower(fit, run_in)
-        yield Verdict.LOGIC, "dependence on position: the prefill is right, and decoding from the cache is wrong."
-    yield from _shape(fit)
-    yield from _narrower(fit, run_in)
-    yield from _quantised(fit)
-    yield from _weights(weight_gaps, e.point.place)
-    yield from _position(e)
+@hypothesis
+def position(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    if e.wrong.all() or not e.wrong.any():
+        return None
+    first = int(e.depth[e.wrong].min())
+    if first and e.wrong[e.depth >= first].float().mean() > t.MOST_LATER_TOKENS:
+        right = "position 0 is" if first == 1 else f"positions 0 to {first - 1} are"
+        return logic_bug("position", f"dependence on position: {right} right, and later ones are wrong.", first=first)
+    if (e.position > e.depth)[e.wrong].all():
+        return logic_bug("padding", "only sequences with padding are wrong: look at the mask and the positions.")
+    last_is_right = not e.wrong[e.position == e.position.max()].any()
+    if last_is_right and e.wrong.float().mean() > t.NEARLY_ALL_TOKENS:
+        sentence = "dependence on position: only the last is right, as when tokens can see later ones."
+        return logic_bug("not causal", sentence)
+    return None

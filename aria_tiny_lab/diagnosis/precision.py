@@ -8,82 +8,110 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.contents import Weight
+from aria_tiny_lab.tracing.sites import Pairing
 from aria_tiny_lab.tracing.trace import Trace
 
-_FLOAT_GETTERS = (Tensor.T, Tensor.mT, Tensor.data)
+OnTopK = Callable[[Tensor, int], None]
+_VIEWS = (Tensor.T, Tensor.mT, Tensor.data)  # the properties that give a tensor's values
 
 
 class _Casting(TorchFunctionMode):
-    def __init__(self, routes: dict[int, tuple[torch.dtype, ...]], wide: bool, on_top_k: Callable[..., None]) -> None:
-        super().__init__()
-        self.routes, self.wide, self.on_top_k = routes, wide, on_top_k
+    """`casts` has, for each weight's id, the dtypes that it goes through in turn."""
 
-    def _along(self, tensor: Tensor, weight: Tensor) -> Tensor:
-        for dtype in self.routes[id(weight)]:
+    def __init__(self, casts: dict[int, tuple[torch.dtype, ...]], in_float64: bool, on_top_k: OnTopK) -> None:
+        super().__init__()
+        self.casts, self.in_float64, self.on_top_k = casts, in_float64, on_top_k
+
+    def _cast_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
+        for dtype in self.casts[id(weight)]:
             tensor = tensor.to(dtype)
         return tensor
 
     def _cast(self, value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(self._cast, value))
-        if id(value) in self.routes:
-            return self._along(value, value)
-        return torch.float64 if self.wide and value is torch.float32 else value
+        if id(value) in self.casts:
+            return self._cast_like(value, value)
+        # Models drop to float32 on purpose, in norms and softmaxes. In a float64 pass that must not lose bits.
+        if self.in_float64 and value is torch.float32:
+            return torch.float64
+        return value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _property(self, getter: Any, tensor: Tensor) -> object:
+        if getter.__self__ is Tensor.dtype and id(tensor) in self.casts:
+            return self.casts[id(tensor)][-1]
+        return getter(tensor)
+
+    def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name == "__get__" and func.__self__ not in _FLOAT_GETTERS:
-            asks_dtype = func.__self__ is Tensor.dtype and id(args[0]) in self.routes
-            return self.routes[id(args[0])][-1] if asks_dtype else func(*args)
+        if name == "__get__" and func.__self__ not in _VIEWS:
+            return self._property(func, args[0])
         # Rows are picked before they are cast: a vocabulary, or a stack of experts, is large.
-        table = args[1] if func is F.embedding else args[0] if name == "__getitem__" else None
-        if id(table) in self.routes:
-            return self._along(func(*args, **kwargs), table)  # type: ignore[arg-type]
-        args, kwargs = self._cast(args), {key: self._cast(value) for key, value in kwargs.items()}
-        result = (Tensor.double if self.wide and func is Tensor.float else func)(*args, **kwargs)
+        if func is F.embedding and id(args[1]) in self.casts:
+            return self._cast_like(func(*args, **kwargs), args[1])
+        if name == "__getitem__" and id(args[0]) in self.casts:
+            return self._cast_like(func(*args, **kwargs), args[0])
+        if self.in_float64 and func is Tensor.float:
+            func = Tensor.double
+        args = self._cast(args)
+        result = func(*args, **{key: self._cast(value) for key, value in kwargs.items()})
         if name == "topk" and result[0].shape[:-1] == args[0].shape[:-1]:
             self.on_top_k(args[0], result[0].shape[-1])
-        # Models drop to float32 on purpose, in norms and softmaxes. In a float64 pass that must not lose bits.
-        return result.double() if self.wide and isinstance(result, Tensor) and result.dtype == torch.float32 else result
+        if self.in_float64 and isinstance(result, Tensor) and result.dtype == torch.float32:
+            return result.double()
+        return result
 
 
-def _plain_kernels(model: Any, exact: bool, stack: ExitStack) -> None:
+def _use_plain_kernels(model: Model, keep_sdpa: bool, stack: ExitStack) -> None:
     """Eager attention and experts round most often, so their noise covers that of fused kernels. They take float64."""
     for part in model.modules():
-        if hasattr(part, "_can_set_attn_implementation"):
-            config = part.config
-            if part._can_set_attn_implementation() and not (exact and config._attn_implementation == "sdpa"):
-                stack.enter_context(patch.object(config, "_attn_implementation_internal", "eager", create=True))
-            stack.enter_context(patch.object(config, "_experts_implementation_internal", "eager", create=True))
+        if not hasattr(part, "_can_set_attn_implementation"):
+            continue
+        config = part.config
+        if part._can_set_attn_implementation() and not (keep_sdpa and config._attn_implementation == "sdpa"):
+            stack.enter_context(patch.object(config, "_attn_implementation_internal", "eager", create=True))
+        stack.enter_context(patch.object(config, "_experts_implementation_internal", "eager", create=True))
+
+
+def _stored_dtypes(model: Model, trace: Trace) -> Iterator[tuple[Tensor, torch.dtype]]:
+    """Each weight and buffer, with the dtype in which the candidate keeps it."""
+    usual = model.get_input_embeddings().weight.dtype
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if not tensor.is_floating_point():
+            continue
+        recorded = trace.weights.get(name, Weight()).dtype
+        if recorded:
+            yield tensor, getattr(torch, recorded)
+        elif isinstance(tensor, nn.Parameter) and tensor.dtype == usual:
+            yield tensor, trace.dtype
+        else:
+            yield tensor, tensor.dtype
 
 
 @contextmanager
-def running_in(
-    model: Any, trace: Trace, dtype: torch.dtype, exact: bool, on_top_k: Callable[..., None]
-) -> Iterator[None]:
+def running_in(model: Model, trace: Trace, dtype: torch.dtype, exact: bool, on_top_k: OnTopK) -> Iterator[None]:
     """Weights are first rounded as the candidate stores them, so that storage is never counted as an error.
 
     In an `exact` pass everything is `dtype`. Otherwise whatever the candidate keeps in float32 stays so.
     """
+    casts: dict[int, tuple[torch.dtype, ...]] = {}
+    for tensor, stored in _stored_dtypes(model, trace):
+        takes_dtype = exact or (dtype != trace.dtype and isinstance(tensor, nn.Parameter))
+        casts[id(tensor)] = (stored, dtype) if takes_dtype else (stored,)
     embedding = model.get_input_embeddings().weight
-    parameters, autocast = dict(model.named_parameters()), False
-    routes: dict[int, tuple[torch.dtype, ...]] = {}
-    for name, tensor in itertools.chain(parameters.items(), model.named_buffers()):
-        if tensor.is_floating_point():
-            usual = trace.dtype if name in parameters and tensor.dtype == embedding.dtype else tensor.dtype
-            stored = getattr(torch, trace._storage[name]) if name in trace._storage else usual
-            autocast |= tensor is embedding and stored != trace.dtype
-            narrowed = exact or (dtype != trace.dtype and name in parameters)
-            routes[id(tensor)] = (stored, dtype) if narrowed else (stored,)
+    was_autocast = casts[id(embedding)][0] != trace.dtype
     with ExitStack() as stack:
-        _plain_kernels(model, exact, stack)
+        # sdpa only saves time. The sites inside an engine's attention need the eager function.
+        _use_plain_kernels(model, exact and trace.pairing == Pairing.BY_NAME, stack)
         for module in model.modules():
             if module._buffers:  # some rotary embeddings replace their buffers as they run
                 stack.callback(module._buffers.update, dict(module._buffers))
-        if autocast and not exact:
+        if was_autocast and not exact:
             stack.enter_context(torch.autocast(embedding.device.type, dtype))
-        stack.enter_context(_Casting(routes, dtype == torch.float64, on_top_k))
+        stack.enter_context(_Casting(casts, dtype == torch.float64, on_top_k))
         yield

@@ -1,1 +1,1 @@
-"""Number formats, casts, the rms_norm variants and their fingerprints."""
+"""Casts, the arithmetic of a norm, and naming a kernel's arithmetic from its output."""

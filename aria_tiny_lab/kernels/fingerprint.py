@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.kernels.arithmetic import Accumulation, Arithmetic, Eps
 from aria_tiny_lab.kernels.casts import Rounding
-from aria_tiny_lab.kernels.rms_norm import Plain
+from aria_tiny_lab.kernels.norm_arithmetic import Accumulation, Arithmetic, Eps, Plain
 
 _EPS = 1e-5
 # A float32 sum in another order, or an approximate rsqrt, moves a few outputs in 100,000. The closest two accounts

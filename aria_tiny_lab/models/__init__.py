@@ -1,1 +1,1 @@
-"""Checkpoints: finding, checking, loading and building them."""
+"""Finding, fetching, loading and shrinking checkpoints."""

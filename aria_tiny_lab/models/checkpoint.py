@@ -1,6 +1,7 @@
 """A model's name resolved to a folder, checked before anything is started, and loaded with no weight left random."""
 
 import math
+import pkgutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,21 +12,16 @@ from safetensors import SafetensorError, safe_open
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models import hub
+from aria_tiny_lab.models.built_in import BUILT_IN
 from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.models.tiny_aria import tiny_aria
-from aria_tiny_lab.models.tiny_mixtral import tiny_mixtral
+from aria_tiny_lab.models.quirks import loading_options
 
-_BUILT = {"tiny-aria": tiny_aria, "tiny-mixtral": tiny_mixtral}
-# Some transformers releases do not rename Aria's weights by themselves, and leave them random with only a warning.
-_ARIA_KEYS = {
-    r"^language_model\.model": "model.language_model",
-    r"^language_model\.lm_head": "lm_head",
-    r"^vision_tower": "model.vision_tower",
-    r"^multi_modal_projector": "model.multi_modal_projector",
-}
+# transformers' objects, whose attributes depend on the architecture.
+Config = Any
+Model = Any
 
 
-def model_class(config: Any) -> Any:
+def model_class(config: Config) -> Model:
     """The class in transformers that runs this config's language model."""
     import transformers
 
@@ -40,16 +36,17 @@ def model_class(config: Any) -> Any:
 class Checkpoint:
     name: str
     folder: Path
+    tiny_seed: int | None = None  # set for a shrunken model with random weights
 
     @property
     def label(self) -> str:
         """The name for a figure: it says when the model is a stand-in, and never shows a local path."""
-        if self.name in _BUILT:
+        if self.name in BUILT_IN:
             return f"{self.name} (stand-in)"
         return self.folder.name if Path(self.name).expanduser().is_dir() else self.name
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> Config:
         from transformers import AutoConfig
 
         if not (self.folder / "config.json").is_file():
@@ -60,7 +57,7 @@ class Checkpoint:
             raise LabError(f"Cannot read {self.folder / 'config.json'}: {one_line(error)}") from error
 
     @property
-    def text_config(self) -> Any:
+    def text_config(self) -> Config:
         return self.config.get_text_config()
 
     @cached_property
@@ -75,8 +72,8 @@ class Checkpoint:
                 with safe_open(file, "pt") as opened:
                     shapes |= {key: tuple(opened.get_slice(key).get_shape()) for key in list(opened.keys())}
             except (OSError, SafetensorError) as error:
-                mend = "Delete its folder to have it rebuilt" if self.name in _BUILT else "Fetch it again"
-                raise LabError(f"{file} is damaged or missing ({one_line(error, 120)}). {mend}.") from error
+                advice = "Delete its folder to have it rebuilt" if self.name in BUILT_IN else "Fetch it again"
+                raise LabError(f"{file} is damaged or missing ({one_line(error, 120)}). {advice}.") from error
         return shapes
 
     @property
@@ -99,11 +96,10 @@ class Checkpoint:
         """float32 on a CPU, where it is sharpest and fastest; on a GPU, the checkpoint's own."""
         return torch.float32 if device == "cpu" else self.config.dtype or self.text_config.dtype or torch.float32
 
-    def load(self, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    def load(self, dtype: torch.dtype = torch.float32, **options: object) -> Model:
         """The model in transformers."""
         loader = model_class(self.config)
-        if any(name.startswith("language_model.model.") for name in self.shapes) and self.config.model_type == "aria":
-            options["key_mapping"] = _ARIA_KEYS
+        options |= loading_options(self.config.model_type, self.shapes)
         options |= dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
         try:
             with quiet_transformers():  # what its load report warns of is an error below
@@ -118,11 +114,11 @@ class Checkpoint:
 def resolve(name: str | Path, *, weights: bool = True) -> Checkpoint:
     """Build, fetch or find a model. With `weights=False`, a hub model's config alone is fetched."""
     name = str(name)
-    if name in _BUILT:
-        return Checkpoint(name, _BUILT[name]())  # type: ignore[operator]
+    if name in BUILT_IN:
+        return Checkpoint(name, pkgutil.resolve_name(BUILT_IN[name])())
     path = Path(name).expanduser()
     if name and path.is_dir():
         return Checkpoint(name, path.absolute())
     if not name or path.exists() or name.startswith((".", "/", "~")):
-        raise LabError(f"The model {name!r} is not a folder. Use tiny-aria, tiny-mixtral, a folder or a hub id.")
+        raise LabError(f"The model {name!r} is not a folder. Use {', '.join(BUILT_IN)}, a folder or a hub id.")
     return Checkpoint(name, hub.fetch(name, weights))

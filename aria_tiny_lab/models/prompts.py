@@ -1,16 +1,12 @@
-"""The text that models are prompted with and scored on."""
-
-import json
+"""Text as a model's tokens, and random tokens for a model that has no tokenizer."""
 
 import torch
 
 from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.files import DATA
 from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.texts import PASSAGES as PASSAGES
+from aria_tiny_lab.models.texts import PROMPTS as PROMPTS
 
-_TEXTS = json.loads((DATA / "texts.json").read_text())
-PROMPTS: list[str] = _TEXTS["prompts"]
-PASSAGES: list[str] = _TEXTS["passages"]
 MAX_TOKENS = 4096  # scoring keeps a float32 for every position and vocabulary entry
 
 

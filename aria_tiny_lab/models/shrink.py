@@ -1,20 +1,32 @@
-"""A small model of the same architecture: a config with its sizes cut and its features kept, and seeded weights."""
+"""A config of the same architecture, with its sizes cut and its features kept.
+
+It works on the fields of config.json, and not on transformers' object, since vLLM reads fields that transformers drops.
+"""
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
-from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.models.checkpoint import Checkpoint, Config, model_class
 
-_MAX_LAYERS, _MAX_PARAMETERS = 8, 400_000_000
+Fields = dict[str, Any]
+
+_SMALL_ALREADY = 2_000_000  # parameters
+_MIN_LAYERS, _MAX_LAYERS = 2, 8
+_MAX_FREE_HIDDEN = 256  # for a hidden size that the heads do not fix
+_MIN_EXPERTS, _MIN_EXPERTS_IN_A_GROUP = 8, 3
+_SPARE_EXPERTS = 2  # beyond those that a token takes, so that the router has a real choice
+_ALIGNMENT = 64  # vLLM pads the vocabulary to this, and its kernels like widths that it divides
+_VOCABULARY = 15 * _ALIGNMENT
+_WINDOWS = {"sliding_window": 16, "attention_chunk_size": 32}  # short enough for a short prompt to pass them
+
+# The many spellings of one setting.
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "experts_per_token")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")
+_DENSE_FIRST = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _PERIODS = (
     "decoder_sparse_step",
     "interleave_moe_layer_step",
@@ -22,120 +34,134 @@ _PERIODS = (
     "moe_layer_interval",
     "sliding_window_pattern",
 )
-_DENSE_FIRST = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank")
-_WINDOWS = {"sliding_window": 16, "attention_chunk_size": 32}  # short enough for a short prompt to pass them
 _DROPPED = {"quantization_config": "quantisation", "num_nextn_predict_layers": "multi-token prediction layers"}
 
 
-def _first(config: dict[str, Any], keys: tuple[str, ...]) -> int:
-    return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
+def _setting(fields: Fields, *spellings: str) -> int:
+    """0 if the config has none of them."""
+    for name in spellings:
+        if isinstance(fields.get(name), int):
+            return fields[name]
+    return 0
 
 
 def _least_divisor(number: int, multiple_of: int) -> int:
-    """The smallest divisor above 1 that `multiple_of` divides."""
-    return next((d for d in range(2, number + 1) if number % d == 0 and d % multiple_of == 0), number)
+    """The smallest divisor above 1 that `multiple_of` divides, or else the number itself."""
+    for divisor in range(2, number):
+        if number % divisor == 0 and divisor % multiple_of == 0:
+            return divisor
+    return number
 
 
-def _layers(full: dict[str, Any], layers: int) -> int:
+def _heads(fields: Fields, heads: int, tp: int) -> tuple[int, int]:
+    """Fewer query and KV heads. KV heads stay sharded or replicated as they were, and grouped if they were."""
+    kv_heads = _setting(fields, *_KV_HEADS) or heads
+    few_kv_heads = _least_divisor(kv_heads, math.gcd(kv_heads, math.lcm(tp, 4)))
+    ranks_per_kv_head = tp // math.gcd(tp, few_kv_heads)
+    group_size = _least_divisor(heads // kv_heads, ranks_per_kv_head)
+    return few_kv_heads * group_size, few_kv_heads
+
+
+def _hidden_size(fields: Fields, config: Config, few_heads: int) -> int:
+    """The head size is kept, because rotary settings are tied to it."""
+    share_of_a_head = config.hidden_size // config.num_attention_heads
+    head_dim = fields.get("head_dim") or share_of_a_head
+    if fields.get("kv_lora_rank") or head_dim * config.num_attention_heads != config.hidden_size:
+        return min(config.hidden_size, _MAX_FREE_HIDDEN)
+    return share_of_a_head * few_heads
+
+
+def _is_per_layer(name: str, value: object, layers: int) -> bool:
+    return isinstance(value, list) and len(value) == layers and name not in (*_LAYER_NUMBERS, "architectures")
+
+
+def _layers(fields: Fields, layers: int) -> int:
     """Enough layers to have one of each kind."""
-    lists = (v for key, v in full.items() if isinstance(v, list) and len(v) == layers and key not in _LAYER_NUMBERS)
-    kinds = list(zip(*(map(str, values) for values in lists), strict=True))
-    needed = [2, _first(full, _DENSE_FIRST) + 1, *(_first(full, (key,)) for key in _PERIODS)]
-    return min(max(needed + [kinds.index(kind) + 1 for kind in kinds]), layers, _MAX_LAYERS)
+    needed = [_MIN_LAYERS, _setting(fields, *_DENSE_FIRST) + 1]
+    needed += [_setting(fields, period) for period in _PERIODS]
+    per_layer = [value for name, value in fields.items() if _is_per_layer(name, value, layers)]
+    kinds = [str(settings) for settings in zip(*per_layer, strict=True)]
+    needed += [kinds.index(kind) + 1 for kind in kinds]
+    return min(max(needed), layers, _MAX_LAYERS)
 
 
-def _shrink_text(raw: dict[str, Any], config: Any, tp: int) -> dict[str, Any]:
-    full, heads, layers = config.to_dict() | raw, config.num_attention_heads, config.num_hidden_layers
-    # KV heads stay sharded or replicated as they were, and grouped if they were.
-    kv_heads = _first(full, _KV_HEADS) or heads
-    few_kv = _least_divisor(kv_heads, math.gcd(kv_heads, math.lcm(tp, 4)))
-    few = few_kv * _least_divisor(heads // kv_heads, tp // math.gcd(tp, few_kv))
-    # The head size is kept, because rotary settings are tied to it.
-    free_width = (
-        full.get("kv_lora_rank") or (full.get("head_dim") or config.hidden_size // heads) * heads != config.hidden_size
-    )
-    hidden = min(config.hidden_size, 256) if free_width else config.hidden_size // heads * few
-    vocabulary, few_layers = min(config.vocab_size, 960 + config.vocab_size % 64), _layers(full, layers)
-    groups, top_k = full.get("n_group") or 1, _first(full, _TOP_K)
-    experts = groups * max(3, math.ceil(8 / groups), math.ceil((top_k + 2) / (full.get("topk_group") or 1)))
+def _experts(fields: Fields) -> int:
+    groups = fields.get("n_group") or 1
+    chosen_groups = fields.get("topk_group") or 1
+    for_a_real_choice = math.ceil((_setting(fields, *_TOP_K) + _SPARE_EXPERTS) / chosen_groups)
+    return groups * max(_MIN_EXPERTS_IN_A_GROUP, math.ceil(_MIN_EXPERTS / groups), for_a_real_choice)
 
+
+def _capped(fields: Fields, sizes: dict[str, int], kv_heads: int, tp: int) -> Fields:
+    """The whole numbers that are larger than the small model can have, each at its limit."""
+    last_layer = sizes["num_hidden_layers"] - 1
+    limits = _WINDOWS | {"max_window_layers": last_layer, "moe_layer_end_index": last_layer}
+    limits["word_embed_proj_dim"] = sizes["hidden_size"]
+    limits |= dict.fromkeys(_EXPERTS, _experts(fields))
+    limits |= dict.fromkeys(_KV_HEADS, kv_heads)
+    for name in fields:
+        if name.endswith("token_id"):
+            limits[name] = sizes["vocab_size"] - 1
+        elif any(width in name for width in _WIDTHS):
+            limits[name] = 2 * math.lcm(_ALIGNMENT, tp)
+    return {name: limit for name, limit in limits.items() if type(fields.get(name)) is int and fields[name] > limit}
+
+
+def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int]) -> Fields:
+    cut = {}
+    for name, value in saved.items():
+        if isinstance(value, list) and name.endswith("token_id"):
+            cut[name] = [min(token, sizes["vocab_size"] - 1) for token in value]
+        elif _is_per_layer(name, value, layers):
+            cut[name] = value[: sizes["num_hidden_layers"]]
+        elif name in _LAYER_NUMBERS and value:
+            cut[name] = [layer for layer in value if layer < sizes["num_hidden_layers"]]
+    return cut
+
+
+def _shrink_text(saved: Fields, config: Config, tp: int) -> Fields:
+    fields = config.to_dict() | saved  # with the defaults that the file leaves out
+    heads, kv_heads = _heads(fields, config.num_attention_heads, tp)
     sizes = {
-        "num_attention_heads": few,
-        "num_hidden_layers": few_layers,
-        "hidden_size": hidden,
-        "vocab_size": vocabulary,
+        "num_attention_heads": heads,
+        "num_hidden_layers": _layers(fields, config.num_hidden_layers),
+        "hidden_size": _hidden_size(fields, config, heads),
+        "vocab_size": min(config.vocab_size, _VOCABULARY + config.vocab_size % _ALIGNMENT),  # as unaligned as it was
     }
-    new = {config.attribute_map.get(key, key): value for key, value in sizes.items()}
-    limits = _WINDOWS | dict.fromkeys(_EXPERTS, experts) | dict.fromkeys(_KV_HEADS, few_kv)
-    limits |= {key: 2 * math.lcm(64, tp) for key in full if any(width in key for width in _WIDTHS)}
-    limits |= {key: vocabulary - 1 for key in full if key.endswith("token_id")}
-    limits |= {
-        "max_window_layers": few_layers - 1,
-        "moe_layer_end_index": few_layers - 1,
-        "word_embed_proj_dim": hidden,
-    }
-    new |= {key: limit for key, limit in limits.items() if type(full.get(key)) is int and full[key] > limit}
-    for key, value in raw.items():
-        if isinstance(value, list) and key.endswith("token_id"):
-            new[key] = [min(token, vocabulary - 1) for token in value]
-        elif isinstance(value, list) and len(value) == layers and key != "architectures":
-            new[key] = value[:few_layers]
-        elif key in _LAYER_NUMBERS and value:
-            new[key] = [layer for layer in value if layer < few_layers]
-    return raw | new
+    as_spelt = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
+    return saved | as_spelt | _capped(fields, sizes, kv_heads, tp) | _cut_lists(saved, config.num_hidden_layers, sizes)
 
 
-def shrink(checkpoint: Checkpoint, tp: int) -> tuple[dict[str, Any], list[str]]:
-    """The small config, and the features that had to go. A config that is small already stays as it is."""
-    config, raw = checkpoint.config, json.loads((checkpoint.folder / "config.json").read_text())
-    dropped = []
-    for part in (raw, raw.get("text_config") or {}):
-        dropped += [feature for key, feature in _DROPPED.items() if part.get(key)]
-        part.pop("quantization_config", None)
-        part |= {key: 0 for key in _DROPPED if key in part}
-    if parameter_count(config) < 2_000_000:
-        return raw, dropped
-    if "text_config" not in raw:
-        return _shrink_text(raw, config, tp), dropped
-    for name in config.sub_configs:  # the other towers are built but never run
-        if name != "text_config" and isinstance(raw.get(name), dict):
-            raw[name] |= {key: 1 for key in ("num_hidden_layers", "depth") if key in getattr(config, name).to_dict()}
-    return raw | {"text_config": _shrink_text(raw["text_config"], checkpoint.text_config, tp)}, dropped
+def _drop_features(saved: Fields) -> list[str]:
+    dropped = [feature for name, feature in _DROPPED.items() if saved.get(name)]
+    saved.pop("quantization_config", None)
+    saved |= {name: 0 for name in _DROPPED if name in saved}
+    return dropped
 
 
-def parameter_count(config: Any) -> int:
+def _flatten_other_towers(saved: Fields, config: Config) -> None:
+    """They are built and never run, so one layer will do."""
+    for tower in config.sub_configs:
+        if tower != "text_config" and isinstance(saved.get(tower), dict):
+            known = getattr(config, tower).to_dict()
+            saved[tower] |= {name: 1 for name in ("num_hidden_layers", "depth") if name in known}
+
+
+def parameter_count(config: Config) -> int:
     with torch.device("meta"):
         return model_class(config)._from_config(config).num_parameters()
 
 
-def random_model(config: Any, seed: int = 0) -> Any:
-    """Biases and norm weights are random too: the usual zeros and ones would hide a fault in how they are used."""
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed)
-        model = model_class(config)._from_config(config, dtype=torch.float32).eval()
-        for name, tensor in model.state_dict().items():
-            if tensor.is_floating_point() and tensor.dim() > 1 and "norm" not in name:
-                tensor.normal_(0, config.get_text_config().hidden_size ** -0.5)
-            elif tensor.is_floating_point() and "inv_freq" not in name and not name.endswith("eps"):
-                tensor += 0.1 * torch.randn_like(tensor)
-    return model
-
-
-@quiet_transformers()
-def tiny_checkpoint(checkpoint: Checkpoint, tp: int, folder: Path) -> tuple[Checkpoint, list[str]]:
-    """Write the small model into `folder`. Returns it with the features that had to go."""
-    try:
-        raw, dropped = shrink(checkpoint, tp)
-        (folder / "config.json").write_text(json.dumps(raw))
-        config = Checkpoint(checkpoint.name, folder).config
-        if (count := parameter_count(config)) > _MAX_PARAMETERS:
-            raise ValueError(f"it still has {count:,} parameters, in sizes that the lab does not know")
-        model = random_model(config)
-        model.generation_config = type(model.generation_config)()
-        model.save_pretrained(folder)
-    except Exception as error:
-        raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
-    (folder / "config.json").write_text(json.dumps(raw))  # vLLM reads fields that transformers would drop
-    return Checkpoint(checkpoint.name, folder), dropped
+def shrink(checkpoint: Checkpoint, tp: int) -> tuple[Fields, list[str]]:
+    """The small config, and the features that had to go. A config that is small already stays as it is."""
+    saved = json.loads((checkpoint.folder / "config.json").read_bytes())
+    dropped = _drop_features(saved) + _drop_features(saved.get("text_config") or {})
+    if parameter_count(checkpoint.config) < _SMALL_ALREADY:
+        return saved, dropped
+    if "text_config" not in saved:
+        return _shrink_text(saved, checkpoint.config, tp), dropped
+    _flatten_other_towers(saved, checkpoint.config)
+    saved["text_config"] = _shrink_text(saved["text_config"], checkpoint.text_config, tp)
+    return saved, dropped

@@ -1,141 +1,96 @@
-"""Which modules of a model are watched, and under what labels. Recording and replay must agree on both.
+"""The places at which two models are compared. Two sites are a pair when they have the same label.
 
-A transformers model is labelled by module name. An engine has other names and shards what is inside attention and
-the MLP, so it is labelled by role: "3/norm" is a norm of layer 3. Calls under one label are numbered in order.
+Two transformers models are paired by name: every module is a site. An engine's modules have other names, so it is
+paired by role: "3/norm" is a norm of layer 3, and "3/attention/q_proj" is inside that layer's attention.
 """
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from enum import StrEnum
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from aria_tiny_lab.errors import LabError
-
-LOGITS = "logits"
-_ROLES = (("attention", r"attn|attention"), ("mlp", r"mlp|moe|feed_?forward|ffn"))
+from aria_tiny_lab.models.parts import is_norm, layer_list
 
 
-class Site(NamedTuple):
+class Pairing(StrEnum):
+    BY_NAME = "by name"
+    BY_ROLE = "by role"
+
+
+class Role(StrEnum):
+    MODULE = "module"
+    EMBEDDING = "embedding"
+    NORM = "norm"
+    ATTENTION = "attention"
+    MLP = "mlp"
+    INNER = "inner"  # inside attention or an MLP
+
+
+class Join(StrEnum):
+    """How the ranks' shards make the value of the unsharded model."""
+
+    WHOLE = "whole"  # every rank has all of it
+    CONCATENATE = "concatenate"  # neighbouring ranks may have copies of one shard, as of a KV head
+    SUM = "sum"
+
+
+@dataclass(frozen=True)
+class Site:
     label: str
-    name: str
-    module: nn.Module
+    module: str  # its name in the model that the site is of
+    role: Role
+    input_join: Join = Join.WHOLE
+    output_join: Join = Join.WHOLE
+    columns: tuple[int, int] | None = None  # its part of the output of a fused layer
 
 
-def layer_list(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    lists = [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and not re.search(r"vision|visual|audio|\.\d+\.", name)
-    ]
-    if not lists:
-        raise LabError(f"{type(model).__name__} has no list of layers.")
-    return max(lists, key=lambda item: len(item[1]))
+_BLOCKS = {Role.ATTENTION: r"attn|attention", Role.MLP: r"mlp|moe|feed_?forward|ffn"}
+# What is inside routed experts sees tokens in an order of its own, so experts are judged as a whole.
+INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.|\.\d+\.(.+\.)?\d+(\.|$)")
 
 
-def _by_name(model: nn.Module) -> Iterator[Site]:
+def sites_by_name(model: nn.Module) -> list[Site]:
+    sites = []
     for name, module in model.named_modules():
-        # What is inside routed experts sees tokens in an order of its own, so experts are judged as a whole.
-        inside_experts = re.search(r"(^|\.)experts\.|\.\d+\.(.+\.)?\d+(\.|$)", name)
-        holds_state = next(itertools.chain(module.parameters(), module.buffers()), None) is not None
-        if name and not inside_experts and (holds_state or is_norm(module)):
-            yield Site(name, name, module)
+        if not name or INSIDE_EXPERTS.search(name):
+            continue
+        state = itertools.chain(module.parameters(), module.buffers())
+        if is_norm(module):
+            sites.append(Site(name, name, Role.NORM))
+        elif next(state, None) is not None:
+            sites.append(Site(name, name, Role.MODULE))
+    return sites
 
 
-def is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower() and not any(module.children())
-
-
-def _roles_in(parent: nn.Module, prefix: str, index: int) -> Iterator[Site]:
-    for attribute, child in parent.named_children():
-        name, kind = f"{prefix}.{attribute}", type(child).__name__.lower()
+def _sites_of_layer(layer: nn.Module, path: str, index: int) -> Iterator[Site]:
+    for attribute, child in layer.named_children():
+        name, kind = f"{path}.{attribute}", type(child).__name__.lower()
         if isinstance(child, nn.Dropout):  # it is often named after the branch that it follows
             continue
         if is_norm(child):
-            yield Site(f"{index}/norm", name, child)
+            yield Site(f"{index}/{Role.NORM}", name, Role.NORM)
         elif "norm" in kind:  # a wrapper around norms and attention
-            yield from _roles_in(child, name, index)
-        elif role := next((role for role, pattern in _ROLES if re.search(pattern, f"{attribute} {kind}")), None):
-            yield Site(f"{index}/{role}", name, child)
+            yield from _sites_of_layer(child, name, index)
+        else:
+            roles = [role for role, pattern in _BLOCKS.items() if re.search(pattern, f"{attribute} {kind}")]
+            if roles:
+                yield Site(f"{index}/{roles[0]}", name, roles[0])
 
 
-def _by_role(model: nn.Module) -> Iterator[Site]:
+def sites_by_role(model: nn.Module) -> list[Site]:
+    """The embedding, the norms, and each attention block and MLP. Every rank has the whole of their values."""
     path, layers = layer_list(model)
     trunk = path.rpartition(".")[0]
-    outside = [(f"{trunk}.{name}".lstrip("."), child) for name, child in model.get_submodule(trunk).named_children()]
-    for name, child in outside:
-        if "embedding" in type(child).__name__.lower() and hasattr(child, "weight"):
-            yield Site("embedding", name, child)
-            break
-    yield from (Site("norm", name, child) for name, child in outside if is_norm(child))
+    embeddings, sites = [], []
+    for attribute, child in model.get_submodule(trunk).named_children():
+        name = f"{trunk}.{attribute}".lstrip(".")
+        if is_norm(child):
+            sites.append(Site(str(Role.NORM), name, Role.NORM))
+        elif "embedding" in type(child).__name__.lower() and hasattr(child, "weight"):
+            embeddings.append(Site(str(Role.EMBEDDING), name, Role.EMBEDDING))
     for index, layer in enumerate(layers):
-        yield from _roles_in(layer, f"{path}.{index}", index)
-
-
-def find_sites(model: nn.Module, by_role: bool) -> list[Site]:
-    return list(_by_role(model) if by_role else _by_name(model))
-
-
-class Watcher(Protocol):
-    def enter(self, site: Site, key: str, floats: list[Tensor]) -> Tensor | None:
-        """Sees a call's floating-point arguments. May return a replacement for the first."""
-
-    def leave(self, site: Site, key: str, outputs: list[Tensor]) -> list[Tensor] | None:
-        """Sees the tensors that a call returned. May return replacements."""
-
-
-@contextmanager
-def watching(sites: list[Site], watcher: Watcher) -> Iterator[Counter[str]]:
-    """Hook the sites, outside any hooks that they have already. Yields the count of calls under each label."""
-    calls: Counter[str] = Counter()
-    open_keys: list[str] = []
-
-    def before(site: Site, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        open_keys.append(f"{site.label}#{calls[site.label]}")
-        calls[site.label] += 1
-        values = (kwargs.get("hidden_states"), *args, *(v for k, v in kwargs.items() if k != "hidden_states"))
-        floats = [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
-        if (new := watcher.enter(site, open_keys[-1], floats)) is None:
-            return None
-        args = tuple(new if v is floats[0] else v for v in args)
-        return args, {k: new if v is floats[0] else v for k, v in kwargs.items()}
-
-    def after(site: Site, _: nn.Module, args: Any, output: Any) -> Any:
-        parts = list(output) if type(output) in (tuple, list) else [output]
-        tensors = [part for part in parts if isinstance(part, Tensor)]
-        if len(tensors) == 2 and isinstance(tensors[1], nn.Parameter) and tensors[1].shape == tensors[0].shape[-1:]:
-            watcher.leave(site, open_keys.pop(), [tensors[0] + tensors[1]])  # a bias left for the caller to add
-            return None
-        new = watcher.leave(site, open_keys.pop(), tensors)
-        if not new:
-            return None
-        replacements = iter(new)
-        parts = [next(replacements) if isinstance(part, Tensor) else part for part in parts]
-        return parts[0] if isinstance(output, Tensor) else type(output)(parts)
-
-    with ExitStack() as hooks:
-        for site in sites:
-            hooks.enter_context(
-                site.module.register_forward_pre_hook(partial(before, site), prepend=True, with_kwargs=True)
-            )
-            hooks.enter_context(site.module.register_forward_hook(partial(after, site)))
-        yield calls
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients, with every module's own mode put back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+        sites += _sites_of_layer(layer, f"{path}.{index}", index)
+    return embeddings[:1] + sites

@@ -8,8 +8,8 @@ import support
 from build_book import drop_stale_results
 from run_chapters import affordable_jobs, run_chapters
 
-from aria_tiny_lab import provenance
-from aria_tiny_lab.parallel import capacity, collectives
+from aria_tiny_lab import devices
+from aria_tiny_lab.processes import capacity
 
 WAITS_WITH_A_FOLDER = """
 import pathlib, tempfile, time
@@ -43,7 +43,7 @@ def test_chapters_run_together_and_only_when_they_have_changed(chapters, tmp_pat
 
 
 def test_a_failed_claim_is_named_and_stops_the_other_chapters(chapters, tmp_path, nothing_left):
-    claim = "from aria_tiny_lab.plots.claims import claim\nwith claim('one is large'): assert 1 > 2"
+    claim = "from aria_tiny_lab.course import claim\nwith claim('one is large'): assert 1 > 2"
     paths = chapters(slow=WAITS_WITH_A_FOLDER, wrong=AFTER.format("waiting") + claim, late="open('late', 'w')")
     with pytest.raises(SystemExit, match=r"(?s)one is large fails.*wrong\.ipynb failed\.$"):
         run_chapters(paths, tmp_path / "cache", 2)
@@ -67,8 +67,8 @@ def test_an_interrupted_build_leaves_nothing(chapters, tmp_path, nothing_left, n
 @pytest.mark.parametrize(("gib", "cores", "gpus", "jobs"), [(7, 8, 0, 1), (23, 2, 0, 2), (16, 8, 0, 3), (99, 8, 1, 1)])
 def test_chapters_run_together_only_where_there_is_room(monkeypatch, gib, cores, gpus, jobs):
     monkeypatch.setattr(capacity, "free_memory", lambda: gib * 2**30)
-    monkeypatch.setattr(collectives, "share_cores", lambda ranks: cores)
-    monkeypatch.setattr(provenance, "gpu_count", lambda: gpus)
+    monkeypatch.setattr(capacity, "share_cores", lambda ranks: cores)
+    monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
     for name in ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL"):
         monkeypatch.delenv(name, raising=False)
     assert affordable_jobs() == jobs

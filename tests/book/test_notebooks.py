@@ -22,7 +22,7 @@ def test_the_aria_chapter_adds_a_further_checkpoint_and_says_what_it_cannot_run(
     monkeypatch.setenv("ARIA_LAB_TP", "1 2")
     monkeypatch.setenv("JUPYTER_PREFER_ENV_PATH", "1")
     notebook = nbformat.read(ROOT / "notebooks/02_aria_symptom.ipynb", 4)
-    without_vllm = "from aria_tiny_lab.engines import vllm; vllm.version_of = lambda name: None"
+    without_vllm = "from aria_tiny_lab.vllm_engine import engine; engine.version_of = lambda name: None"
     notebook.cells.insert(0, nbformat.v4.new_code_cell(without_vllm))
     NotebookClient(notebook, timeout=900).execute()
     text = "\n".join(out.get("data", {}).get("text/plain", "") for c in notebook.cells for out in c.get("outputs", ()))

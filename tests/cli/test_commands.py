@@ -2,6 +2,8 @@ import json
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
@@ -9,13 +11,13 @@ import support
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from aria_tiny_lab.cli import commands, run
+from aria_tiny_lab.cli import experiments, judging, run
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.cli.parser import build_parser
-from aria_tiny_lab.experiments.drift import published_table
+from aria_tiny_lab.incidents.rms_norm.experiment import published_table
 from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.parallel import capacity
-from aria_tiny_lab.parallel.ranks import Host
+from aria_tiny_lab.processes import capacity
+from aria_tiny_lab.processes.ranks import Host
 
 
 @pytest.fixture
@@ -97,6 +99,8 @@ def test_the_exit_status_is_the_verdict(cli, tmp_path, shift, status):
         ("drift --model tiny-aria --published-input", "1024 wide"),
         ("model tiny-mixtral --shared-fraction 0.5", "for tiny-aria alone"),
         ("compare http://127.0.0.1 b.json", "not one of each"),
+        ("check tiny-aria --workload batched", "Unknown workload 'batched'. Use one of single, chunked"),
+        ("check tiny-aria --workload chunked --engine-arg enable_chunked_prefill=False", "cannot run with"),
         ("compare a.json b.json --timeout nan", "--timeout must be a positive number"),
     ],
 )
@@ -136,19 +140,23 @@ def test_a_damaged_checkpoint(refused, small_aria, tmp_path, damage):
 
 def test_too_little_memory(refused, monkeypatch):
     monkeypatch.setattr(capacity, "free_memory", lambda: 2**29)
-    monkeypatch.setattr("aria_tiny_lab.provenance.gpu_count", lambda: 0)
+    monkeypatch.setattr("aria_tiny_lab.devices.gpu_count", lambda: 0)
     assert re.search(r"TP=4 needs about .* and 0.5 GiB is free", refused("sweep", "--tp", 4))
 
 
 def test_a_crash_never_looks_like_a_verdict(cli, monkeypatch):
-    monkeypatch.setattr(commands, "check", lambda options: 1 / 0)
+    monkeypatch.setattr(judging, "check", lambda options: 1 / 0)
     status, _, err = cli("check", "any")
     assert status == 2 and "ZeroDivisionError" in err and "Traceback" not in err
 
 
 def test_a_models_text_stays_text_in_terminals_and_spreadsheets(cli, monkeypatch, tmp_path):
     rows = pd.DataFrame({"text": [" =1+1", "\x1b[2J"], "kl": [float("nan"), -1.0]})
-    monkeypatch.setattr(commands, "sweep", lambda options: Result(["\x1b[2J"], {"rows": rows}))
+    monkeypatch.setattr(
+        experiments,
+        "sweep",
+        lambda options: Result(["\x1b[2J"], {"rows": rows.to_dict("records")}, tables={"rows": rows}),
+    )
     assert cli("sweep", "--out", tmp_path)[1] == "\\x1b[2J\n"
     assert (tmp_path / "sweep_rows.csv").read_text() == "text,kl\n' =1+1,\n\\x1b[2J,-1.0\n"
     assert json.loads((tmp_path / "sweep.json").read_text())["rows"][0]["kl"] is None
@@ -165,6 +173,15 @@ def test_a_stopped_sweep_leaves_nothing(small_aria, nothing_left, how, status):
     out, err = command.communicate()
     assert (command.returncode, out) == (status, "") and "Traceback" not in err
     assert bool(re.search(r"Rank \d was killed", err)) == (how == "kill a rank")
+
+
+def test_comparing_two_files_imports_nothing_heavy(tmp_path):
+    logprobs = {"tokens": ["x"] * 9, "token_logprobs": [-0.37] * 9}
+    (tmp_path / "a").write_text(json.dumps({"choices": [{"logprobs": logprobs}]}))
+    code = "import sys; from aria_tiny_lab.cli import run; print(run(['compare', 'a', 'a']), *sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    status, *modules = done.stdout.splitlines()[-1].split()
+    assert status == "0" and not {"torch", "transformers", "pandas", "matplotlib", "httpx"} & set(modules)
 
 
 def test_every_option_is_in_the_reference():

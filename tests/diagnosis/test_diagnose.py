@@ -5,7 +5,7 @@ import torch
 from support import small_model
 
 from aria_tiny_lab import Report, Verdict, diagnose, record
-from aria_tiny_lab.kernels.rms_norm import get_kernel
+from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
 from aria_tiny_lab.models.prompts import random_tokens
 
 IDS = random_tokens(200, 3, 24)

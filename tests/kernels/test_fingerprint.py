@@ -5,9 +5,9 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
 
 from aria_tiny_lab import LabError, fingerprint
-from aria_tiny_lab.kernels.arithmetic import NATIVE, RIVALS, TRANSFORMERS, Arithmetic, Eps
+from aria_tiny_lab.incidents.rms_norm.kernels import RIVALS, get_kernel
 from aria_tiny_lab.kernels.casts import Rounding
-from aria_tiny_lab.kernels.rms_norm import get_kernel
+from aria_tiny_lab.kernels.norm_arithmetic import NATIVE, TRANSFORMERS, Arithmetic, Eps
 
 FIELDS = "accumulation", "rounding", "roundings", "eps", "rounds_variance", "rounds_reciprocal"
 WIDTHS = pytest.mark.parametrize("width", [512, 1024, 2560])

@@ -5,9 +5,9 @@ from support import small_model
 from transformers import logging
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.incidents.aria.model import DONOR, tiny_aria
 from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.prompts import PASSAGES, PROMPTS
-from aria_tiny_lab.models.tiny_aria import DONOR, tiny_aria
+from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
 
 
 @pytest.mark.parametrize("fraction", [1 / 8, 3 / 8])

@@ -4,12 +4,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from aria_tiny_lab.diagnosis.check import diagnose_in_vllm
-from aria_tiny_lab.engines.vllm import VllmEngine
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
-from aria_tiny_lab.models.shrink import parameter_count, random_model, shrink, tiny_checkpoint
-from aria_tiny_lab.parallel.capacity import dividing_sizes
+from aria_tiny_lab.models.shrink import parameter_count, shrink
+from aria_tiny_lab.models.tiny import random_model, tiny_checkpoint
+from aria_tiny_lab.processes.capacity import dividing_sizes
+from aria_tiny_lab.runs.check import run_check
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 LARGE = ["deepseek_v3", "qwen3_moe", "llama4", "gemma3", "gpt_oss", "mixtral", "glm4_moe"]
 SMALL = dict(vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
@@ -109,4 +110,5 @@ def test_shrunken_giants_run_in_vllm(tmp_path):
         for model_type, fields in giants.items():
             (folder := tmp_path / f"tiny-{model_type}").mkdir()
             checkpoint, _ = tiny_checkpoint(full_size(tmp_path, model_type, **fields), 2, folder)
-            assert diagnose_in_vllm(engine, checkpoint, 2, torch.float32).verdict == "rounding noise", model_type
+            report = run_check(engine, engine.configure(checkpoint, 2, torch.float32), ["single", "chunked"])
+            assert report.verdict == "rounding noise", (model_type, report)

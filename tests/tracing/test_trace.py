@@ -27,8 +27,9 @@ def test_a_saved_trace_comes_back_whole(tmp_path, dtype):
     trace = record(model, IDS, decode_steps=2)
     trace.save(tmp_path / "t")
     loaded = Trace.load(tmp_path / "t")
-    assert (loaded.dtype, loaded.provenance, list(loaded._tensors)) == (dtype, trace.provenance, list(trace._tensors))
-    assert all(torch.equal(loaded._tensors[key], tensor) for key, tensor in trace._tensors.items())
+    assert (loaded.dtype, loaded.provenance, list(loaded.rows)) == (dtype, trace.provenance, list(trace.rows))
+    assert all(torch.equal(loaded.as_batch(key)[0], trace.as_batch(key)[0]) for key in trace.rows)
+    assert (loaded.sites, loaded.requests, loaded.weights) == (trace.sites, trace.requests, trace.weights)
     assert diagnose(model, loaded).table.equals(diagnose(model, trace).table)
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
 
@@ -58,7 +59,7 @@ def test_a_damaged_file_is_refused(saved, damage):
         Trace.load(saved)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"version": "2"}, "newer"), ({"format": "pt"}, "not a trace")])
+@pytest.mark.parametrize(("change", "message"), [({"version": "3"}, "newer"), ({"format": "pt"}, "not a trace")])
 def test_another_format_is_refused(saved, change, message):
     with safe_open(saved, "pt") as file:
         save_file(load_file(saved), saved.with_name("other"), file.metadata() | change)

@@ -1,0 +1,54 @@
+"""The commands that give a verdict. `compare` on two files must start quickly, so each imports only what it needs."""
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from aria_tiny_lab.cli.output import Result
+from aria_tiny_lab.cli.parser import given_text
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.errors import positive_seconds
+from aria_tiny_lab.verdict import Verdict
+
+_STATUS = {Verdict.NOISE: 0, Verdict.PRECISION: 1, Verdict.LOGIC: 1, Verdict.INCONCLUSIVE: 3}
+
+
+def _result(report: Report, saving: bool) -> Result:
+    data = {
+        "verdict": report.verdict,
+        "location": report.location,
+        "site": report.site,
+        "cause": report.cause,
+        "cause_kind": report.cause_kind,
+        "cause_numbers": report.cause_numbers,
+        "notes": report.notes,
+        "workloads": list(map(asdict, report.workloads)),
+        "coverage": asdict(report.coverage),
+        "provenance": report.provenance,
+    }
+    result = Result(repr(report).split("\n"), data, status=_STATUS[report.verdict])
+    if saving:
+        result.tables = {"table": report.table}
+        result.figure = None if report.table.empty else report.figure
+    return result
+
+
+def check(options: Namespace) -> Result:
+    from aria_tiny_lab.runs.check import check
+
+    report = check(
+        options.model,
+        options.tp,
+        dtype=options.dtype,
+        tiny=options.tiny,
+        engine_args=dict(options.engine_arg or ()),
+        workloads=options.workload,
+    )
+    return _result(report, bool(options.out))
+
+
+def compare(options: Namespace) -> Result:
+    from aria_tiny_lab.runs.compare import compare
+
+    timeout = positive_seconds(options.timeout, "--timeout")
+    report = compare(options.a, options.b, given_text(options), options.model, options.dtype, timeout)
+    return _result(report, bool(options.out))

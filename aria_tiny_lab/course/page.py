@@ -1,0 +1,157 @@
+"""What a chapter puts on its page. It looks the same in JupyterLab and in the book, and needs no network.
+
+Captions are ours and may hold HTML. Tables may hold a model's text, so they are escaped.
+"""
+
+import base64
+import html
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import starmap, zip_longest
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import logging as hub_logging
+from IPython.display import Markdown, display
+from matplotlib.figure import Figure
+
+from aria_tiny_lab.devices import gpu_count
+from aria_tiny_lab.errors import LabError, printable
+from aria_tiny_lab.style import image_tag, png
+from aria_tiny_lab.vllm_engine.engine import why_not
+
+_LONGEST_FIGURE = 36  # characters
+_TABLE_STYLE = """<style>
+.lab-table table.dataframe :is(td, th) { text-align: left; max-width: none; }
+.lab-table table.dataframe td.lab-figure { white-space: nowrap; }
+.lab-table table.dataframe tr.lab-highlight td { background: #e69f0055; font-weight: 700; }
+</style>"""
+
+# The hub's bars and its advice would stay in the page.
+disable_progress_bars()
+hub_logging.set_verbosity_error()
+
+
+def show_html(markup: str, plain: str, name: str | None = None, **more: str) -> None:
+    glued = {"scrapbook": {"name": name, "mime_prefix": ""}} if name else {}
+    display({"text/html": markup, "text/plain": plain, **more}, raw=True, metadata=glued)
+
+
+def say(text: str) -> None:
+    """A paragraph of Markdown whose numbers were computed. Never pass it a model's or a user's text."""
+    display(Markdown(inspect.cleandoc(text)))
+
+
+def note(text: str) -> None:
+    """Plain text, set apart."""
+    show_html(f'<p class="lab-note"><em>{html.escape(printable(text))}</em></p>', text)
+
+
+@contextmanager
+def optional(what: str, required: bool = False) -> Iterator[None]:
+    """A further series, such as a real checkpoint. If it cannot run or disagrees, the page says so and goes on."""
+    try:
+        yield
+    except Exception as error:  # a real kernel or a large model can fail in any way
+        if required:
+            raise
+        reason = str(error).partition("\n")[0].replace(str(Path.home()), "~")
+        if isinstance(error, AssertionError):
+            note(f"Here, {what} does not agree with this chapter. {reason}")
+        else:
+            why = reason if isinstance(error, LabError) else f"It raised {type(error).__name__}: {reason}"
+            note(f"Not run here: {what}. {why}")
+
+
+def in_vllm(what: str) -> AbstractContextManager[None]:
+    """vLLM is held to the chapter's claims where it has been tested, which is one release on a CPU."""
+    return optional(what, required=not why_not() and not gpu_count())
+
+
+def source(*definitions: Any) -> None:
+    """The package's own code, so that what the page shows is what ran."""
+    code = "\n\n".join(textwrap.dedent(inspect.getsource(definition)) for definition in definitions)
+    display(Markdown(f"```python\n{code}```"))
+
+
+def _cell(value: Any) -> str:
+    if value is None or value is pd.NA or value != value:
+        return ""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:z.4g}"
+    return printable(str(value))
+
+
+def _breakable(text: str) -> str:
+    """A name may break after a dot, and garbage anywhere. The mark is a character that `printable` spells out."""
+    text = re.sub(r"(?<=\w[._])(?=[a-zA-Z_]\w{3})", "\u200b", text) if len(text) > 24 else text
+    return re.sub(r"([^\s\u200b]{20})(?=[^\s\u200b]{4})", "\\1\u200b", text)
+
+
+def _table_cell(text: str) -> str:
+    """Figures stay together, such as a rate and its interval. Words may wrap."""
+    if not re.search("[a-zA-Z]{2}", text) and len(text) < _LONGEST_FIGURE:
+        return f'<td class="lab-figure">{html.escape(text)}</td>'
+    return "<td>" + html.escape(_breakable(text)).replace("\u200b", "<wbr>") + "</td>"
+
+
+def _table_row(texts: Sequence[str], highlighted: bool) -> str:
+    opening = '<tr class="lab-highlight">' if highlighted else "<tr>"
+    return opening + " ".join(map(_table_cell, texts)) + "</tr>"
+
+
+def table(
+    frame: pd.DataFrame, caption: str, formats: dict[Any, str] | None = None, highlight: Sequence[bool] = ()
+) -> None:
+    """The caption says what the table shows, and whether it is measured, emulated or published.
+
+    A named index is shown. `highlight` says of each row whether it should stand out.
+    """
+    frame = frame.reset_index(drop=not any(frame.index.names)).rename_axis(columns=None)
+    cells = frame.astype(object).map(_cell)
+    for column, pattern in (formats or {}).items():
+        cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
+    head = "".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
+    body = "\n".join(starmap(_table_row, zip_longest(cells.to_numpy(), highlight)))
+    grid = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    # The two "ignore" classes keep dollars in a model's text from being typeset.
+    box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{grid}</div>'
+    show_html(f"{_TABLE_STYLE}<figure>{box}<figcaption>{caption}</figcaption></figure>", cells.to_string(index=False))
+
+
+def show(figure: Figure, caption: str, alt: str, name: str | None = None) -> None:
+    """With a `name`, other pages of the book can show the figure too."""
+    markup = f"<figure>{image_tag(figure, alt)}<figcaption>{caption}</figcaption></figure>"
+    show_html(markup, alt, name, **{"image/png": base64.b64encode(png(figure, 70)).decode()})
+
+
+def choices(question: str, answers: dict[str, str]) -> None:
+    """A question that a published page can answer: each choice opens to show its reply."""
+    parts = (
+        f"<details><summary>{html.escape(a)}</summary><p>{html.escape(b)}</p></details>" for a, b in answers.items()
+    )
+    show_html(f'<div class="lab-choices"><p>{html.escape(question)}</p>{"".join(parts)}</div>', question)
+
+
+def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:
+    """A range input over figures that are drawn beforehand, since a published page has no kernel."""
+    values = [html.escape(str(value)) for value in frames]
+    images = "".join(
+        f'<div data-value="{shown}"{" hidden" * (index != start)}>'
+        f"{image_tag(figure, f'{alt} ({label}: {value})', 100)}</div>"
+        for index, (shown, (value, figure)) in enumerate(zip(values, frames.items(), strict=True))
+    )
+    script = (
+        "const box=this.closest('figure');box.querySelectorAll('[data-value]').forEach((frame,i)=>{"
+        "frame.hidden=i!=this.value;if(!frame.hidden)box.querySelector('output').value=frame.dataset.value})"
+    )
+    control = (
+        f'<input type="range" min="0" max="{len(values) - 1}" value="{start}" autocomplete="off" oninput="{script}">'
+    )
+    control = f"<label>{html.escape(label)} {control} <output>{values[start]}</output></label>"
+    show_html(f'<figure class="lab-slider">{control}{images}<figcaption>{caption}</figcaption></figure>', alt)

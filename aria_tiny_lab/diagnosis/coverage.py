@@ -1,0 +1,22 @@
+"""What a verdict covers: what was compared, what was dropped and why, and what the run really did."""
+
+from dataclasses import dataclass, field, fields
+
+
+@dataclass(frozen=True)
+class Coverage:
+    comparisons: int = 0
+    requests: int = 0
+    tokens: int = 0
+    decoded_tokens: int = 0
+    cached_tokens: int = 0  # never computed, since the prefix cache had them
+    split_prefills: int = 0  # prompts that were read in more than one step
+    shared_steps: int = 0  # steps that held more than one request
+    dropped: dict[str, str] = field(default_factory=dict)  # what was handed in and not compared, and why
+    not_exercised: list[str] = field(default_factory=list)
+
+    def __add__(self, other: "Coverage") -> "Coverage":
+        names = [count.name for count in fields(self) if count.type is int]
+        counts = {name: getattr(self, name) + getattr(other, name) for name in names}
+        not_exercised = list(dict.fromkeys(self.not_exercised + other.not_exercised))
+        return Coverage(**counts, dropped=self.dropped | other.dropped, not_exercised=not_exercised)

@@ -1,0 +1,274 @@
+"""Force the candidate's values into the reference as it runs, so that each module is judged on the candidate's input.
+
+The reference's own value is handed to an observer, and then replaced by the candidate's. Two values can therefore
+differ only through the code that ran since the previous replacement. There are two ways to do it: `ModuleForcing`
+for a transformers model's trace, and `StreamForcing` for an engine's.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.layout import by_token
+from aria_tiny_lab.tracing.rows import LOGITS, Key
+from aria_tiny_lab.tracing.sites import Role, Site, sites_by_name, sites_by_role
+from aria_tiny_lab.tracing.trace import Trace
+
+STREAM = "the residual stream"
+_UNPAIRED = "the engine's modules differ, so they are judged through what follows them"
+_LAYER = re.compile(r".*?\.\d+(?=\.|$)")  # "model.layers.3", at the start of a module's name
+
+
+class Choice(NamedTuple):
+    """One call of top-k, as in a router."""
+
+    serial: int
+    scores: Tensor  # [batch, tokens, options]
+    k: int
+
+
+@dataclass
+class Point:
+    """One comparison. Tensors are [batch, tokens, width]."""
+
+    key: Key
+    place: str  # the module whose code made this value
+    what: str
+    reference: Tensor
+    candidate: Tensor
+    present: Tensor | None = None  # [batch, tokens]: which tokens the candidate computed, if not all
+    branches: dict[str, Tensor] = field(default_factory=dict)  # values that may have been added up to give it
+    choices: list[Choice] = field(default_factory=list)  # those that it depends on
+    norm_input: Tensor | None = None  # set when the value is a norm's output
+    forced: bool = True
+
+
+class _Recorded(NamedTuple):
+    key: Key
+    values: Tensor
+    present: Tensor | None
+    address: int  # one tensor may be stored under several keys
+
+
+@dataclass
+class _Frame:
+    """A module that is running, and the values that it may add up."""
+
+    module: str
+    branches: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Forcing:
+    """What the two ways share. A subclass sets `sites`, and is a `Watcher`."""
+
+    sites: list[Site]
+
+    def __init__(self, trace: Trace, observe: Callable[[Point], None]) -> None:
+        self.trace, self.observe = trace, observe
+        self.dropped: dict[str, str] = {}
+        self._batch, self._tokens = trace.input_ids.shape
+        self._frames = [_Frame("")]
+        self._choices: list[Choice] = []
+        self._top_k_calls = 0
+        self._last_forced: tuple[Tensor, int, int] | None = None  # the tensor, its version, and its source's address
+
+    def on_top_k(self, scores: Tensor, k: int) -> None:
+        self._top_k_calls += 1
+        options = scores.shape[-1]
+        if scores.numel() == self._batch * self._tokens * options and k < options:
+            self._choices.append(Choice(self._top_k_calls, scores.reshape(self._batch, self._tokens, -1).clone(), k))
+
+    def compare_logits(self, head: str, logits: Tensor) -> None:
+        """The two may differ in width."""
+        self._frames = [_Frame("")]
+        self._compare(self._read(LOGITS), head, "logits", logits)
+
+    def _by_token(self, tensor: Tensor) -> Tensor | None:
+        return by_token(tensor, self._batch, self._tokens)
+
+    def _read(self, key: Key) -> _Recorded:
+        return _Recorded(key, *self.trace.as_batch(key), self.trace.rows[key][0].values.data_ptr())
+
+    def _recorded(self, key: Key, reference: Tensor) -> _Recorded | None:
+        if key not in self.trace.rows or self._by_token(reference) is None:
+            return None
+        recorded = self._read(key)
+        candidate = recorded.values
+        if candidate.numel() == reference.numel() and candidate.is_floating_point() == reference.is_floating_point():
+            return recorded
+        self.dropped[key.label] = f"the shape is {list(candidate.shape)}, and the reference's {list(reference.shape)}"
+        return None
+
+    def _was_handed_on(self, recorded: _Recorded, reference: Tensor) -> bool:
+        """Whether this is the value that was last forced, untouched on both sides."""
+        if self._last_forced is None:
+            return False
+        tensor, version, address = self._last_forced
+        return tensor is reference and version == reference._version and address == recorded.address
+
+    def _branches_like(self, reference: Tensor) -> dict[str, Tensor]:
+        branches = {}
+        for name, branch in self._frames[-1].branches.items():
+            rows = self._by_token(branch) if branch.numel() == reference.numel() else None
+            if rows is not None and rows.shape == reference.shape:
+                branches[name] = rows
+        return branches
+
+    def _compare(
+        self,
+        recorded: _Recorded,
+        place: str,
+        what: str,
+        reference: Tensor,
+        norm_input: Tensor | None = None,
+        forced: bool = True,
+    ) -> None:
+        if self._was_handed_on(recorded, reference):
+            return
+        expected = self._by_token(reference)
+        candidate = self._by_token(recorded.values.to(reference.device).reshape(*reference.shape[:-1], -1))
+        assert expected is not None and candidate is not None
+        point = Point(recorded.key, place, what, expected, candidate, recorded.present, forced=forced)
+        point.branches, point.choices = self._branches_like(expected), list(self._choices)
+        point.norm_input = None if norm_input is None else self._by_token(norm_input)
+        self.observe(point)
+
+    def _force(self, recorded: _Recorded, reference: Tensor) -> Tensor:
+        forced = recorded.values.to(reference.device, reference.dtype, copy=True)
+        if recorded.present is not None:  # for a token that the candidate did not compute, the reference's stands
+            absent = ~recorded.present.to(forced.device)
+            forced[absent] = reference.reshape(forced.shape)[absent]
+        forced = forced.reshape(reference.shape).contiguous()
+        if forced.is_floating_point() and not self.trace.attention_mask.all():
+            forced = forced.nan_to_num(0, 0, 0)  # padding may hold anything
+        self._last_forced = forced, forced._version, recorded.address
+        return forced
+
+    def _open(self, site: Site, original: Tensor | None, given: Tensor | None) -> None:
+        """`original` is the module's input as its parent made it, and `given` what the module gets."""
+        siblings = self._frames[-1].branches
+        for name in [name for name, branch in siblings.items() if branch is original and name != STREAM]:
+            del siblings[name]  # it feeds this module, so it is no term of a sum
+        self._frames.append(_Frame(site.module, {} if given is None else {STREAM: given}))
+
+    def _close(self, site: Site, outputs: list[Tensor]) -> None:
+        self._frames.pop()
+        if outputs and outputs[0].is_floating_point():
+            self._frames[-1].branches[site.module.rpartition(".")[2]] = outputs[0]
+
+    def _norm_input(self, site: Site) -> Tensor | None:
+        return self._frames[-1].branches.get(STREAM) if site.role == Role.NORM else None
+
+
+class ModuleForcing(Forcing):
+    """Both models have the same modules, so every input and output is forced."""
+
+    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
+        super().__init__(trace, observe)
+        self.sites = sites_by_name(model)
+
+    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> Tensor | None:
+        if not inputs:
+            self._open(site, None, None)
+            return None
+        recorded = self._recorded(Key(site.label, call, "in"), inputs[0])
+        if recorded is None:
+            self._open(site, inputs[0], inputs[0])
+            return None
+        parent = self._frames[-1].module
+        place = parent if _LAYER.match(parent) else site.module
+        self._compare(recorded, place, f"input of {site.module}", inputs[0])
+        forced = self._force(recorded, inputs[0])
+        self._open(site, inputs[0], forced)
+        return forced
+
+    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> list[Tensor] | None:
+        found = {}
+        for index, output in enumerate(outputs):
+            if recorded := self._recorded(Key(site.label, call, f"out{index}"), output):
+                found[index] = recorded
+        routing = _routing_outputs(outputs, found)
+        forced = list(outputs)
+        for index in [index for index in found if index not in routing] + routing:
+            reference, recorded = outputs[index], found[index]
+            if index in routing:  # a router may list its experts in any order
+                reference = reference.gather(-1, outputs[routing[0]].argsort())
+                recorded = recorded._replace(values=recorded.values.gather(-1, found[routing[0]].values.argsort()))
+            what = f"output {index}" if index else "output"
+            self._compare(recorded, site.module, what, reference, self._norm_input(site))
+            forced[index] = self._force(found[index], outputs[index])
+        if routing or (found and site.role == Role.NORM):
+            self._choices.clear()
+        self._close(site, forced)
+        return forced if found else None
+
+
+def _routing_outputs(outputs: list[Tensor], found: dict[int, _Recorded]) -> list[int]:
+    """Which outputs are a router's choice of experts and, after it, their weights. The choice is judged first."""
+    choices = [index for index in found if not outputs[index].is_floating_point()]
+    if not choices:
+        return []
+    choice = choices[0]
+    return [choice] + [index for index in found if index != choice and outputs[index].shape == outputs[choice].shape]
+
+
+class StreamForcing(Forcing):
+    """An engine may reduce or scale a branch just outside its module, so only the norms are forced.
+
+    A norm's input is overwritten in place, which forces the residual stream with it.
+    """
+
+    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
+        super().__init__(trace, observe)
+        self._previous = ""  # the module that finished last
+        self._residuals: dict[str, Tensor] = {}  # for blocks that are handed the stream, to add it themselves
+        sites = sites_by_role(model)
+        in_reference = Counter(site.label for site in sites)
+        in_engine = Counter(site.label for site in trace.sites)
+        self.dropped |= {label: _UNPAIRED for label, count in in_reference.items() if in_engine[label] != count}
+        self.sites = [site for site in sites if site.label not in self.dropped]
+        for mlp in [site for site in self.sites if site.role == Role.MLP]:  # its parts are watched as its branches
+            for name, _ in model.get_submodule(mlp.module).named_children():
+                self.sites.append(Site("branch", f"{mlp.module}.{name}", Role.MODULE))
+
+    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> Tensor | None:
+        stream = inputs[0] if inputs else None
+        recorded = None if stream is None else self._recorded(Key(site.label, call, "in"), stream)
+        if stream is None or recorded is None:
+            if len(inputs) > 1 and inputs[1].shape == inputs[0].shape:
+                self._residuals[site.module] = inputs[1].clone()
+            self._open(site, stream, stream)
+            return None
+        layer = _LAYER.match(self._previous)
+        self._compare(recorded, layer[0] if layer else site.module, f"input of {site.module}", stream)
+        stream.copy_(self._force(recorded, stream))
+        self._frames[-1].branches = {STREAM: stream.clone()}
+        self._open(site, stream, stream)
+        return stream
+
+    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> list[Tensor] | None:
+        recorded = self._recorded(Key(site.label, call, "out0"), outputs[0]) if outputs else None
+        forced = None
+        if recorded and site.role == Role.NORM:
+            self._compare(recorded, site.module, "output", outputs[0], self._norm_input(site))
+            forced = [self._force(recorded, outputs[0]), *outputs[1:]]
+            self._choices.clear()
+        elif recorded:
+            self._compare(recorded, site.module, "output", self._as_cut(site, outputs[0], recorded), forced=False)
+        self._close(site, forced or outputs)
+        self._previous = site.module
+        return forced
+
+    def _as_cut(self, site: Site, output: Tensor, recorded: _Recorded) -> Tensor:
+        """The reference's block may add the residual itself, where the engine's leaves that to its layer."""
+        if site.module not in self._residuals:
+            return output
+        candidate = recorded.values.to(output.device).reshape(output.shape)
+        without = output - self._residuals.pop(site.module)
+        return min(output, without, key=lambda value: torch.dist(value.float(), candidate.float()).item())

@@ -1,0 +1,152 @@
+"""Place a fault inside an engine's attention or MLP: at the first site whose inputs are right and whose output is not.
+
+The block's input is forced, so whatever runs before the fault is right without any further forcing. This never
+changes a verdict. Where the two models are built too differently to tell, the place stays the block.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
+from aria_tiny_lab.diagnosis.forcing import Point
+from aria_tiny_lab.diagnosis.replay import Pass, Stop, Uncast, replay
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.hooks import watching
+from aria_tiny_lab.tracing.inner_sites import ATTENTION_KERNEL, ROTARY, ROUTER, inner_label
+from aria_tiny_lab.tracing.layout import by_token
+from aria_tiny_lab.tracing.merge import join_of
+from aria_tiny_lab.tracing.rows import Key, input_part
+from aria_tiny_lab.tracing.sites import INSIDE_EXPERTS, Join, Role, Site
+from aria_tiny_lab.tracing.trace import Trace
+
+# transformers' functions that do the work of an engine's modules, and how many of their tensors the engine's take.
+_FUNCTIONS = {ROTARY: ("apply_rotary_pos_emb", 2), ATTENTION_KERNEL: ("eager_attention_forward", 3)}
+
+
+class _Collector:
+    """The reference's values inside one block, as [batch, tokens, width]."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.shape = trace.input_ids.shape
+        self.values: dict[Key, Tensor] = {}
+
+    def _keep(self, key: Key, tensor: Tensor) -> None:
+        rows = by_token(tensor, *self.shape)
+        if rows is not None and rows.is_floating_point():
+            self.values[key] = rows.clone()
+
+    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> None:
+        for index, tensor in enumerate(inputs):
+            self._keep(Key(site.label, 0, input_part(index)), tensor)
+
+    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> None:
+        if site.label.endswith(f"/{ROUTER}"):  # an engine's gives the logits alone; weights are never negative
+            outputs = [tensor for tensor in outputs if (tensor < 0).any()][:1]
+        for index, tensor in enumerate(outputs):
+            self._keep(Key(site.label, 0, f"out{index}"), tensor)
+
+
+def _watched(function: Callable[..., object], site: Site, inputs: int, watcher: Uncast) -> Callable[..., object]:
+    def watched(*args: object, **kwargs: object) -> object:
+        watcher.enter(site, 0, [value for value in args if isinstance(value, Tensor)][:inputs])
+        result = function(*args, **kwargs)
+        if isinstance(result, tuple):
+            watcher.leave(site, 0, [value for value in result if isinstance(value, Tensor)])
+        return result
+
+    return watched
+
+
+@contextmanager
+def _watching_inside(reference: Model, block: Site, collector: _Collector) -> Iterator[dict[str, str]]:
+    """Yields each label's name in the reference. Earlier layers call the functions too, and are overwritten."""
+    module, watcher = reference.get_submodule(block.module), Uncast(collector)
+    paths = [path for path, _ in module.named_modules() if path and not INSIDE_EXPERTS.search(path)]
+    sites = [Site(inner_label(block, path), f"{block.module}.{path}", Role.INNER) for path in paths]
+    source = sys.modules[type(module).__module__]
+    with ExitStack() as stack:
+        stack.enter_context(watching(reference, sites, watcher))
+        for path, (name, inputs) in _FUNCTIONS.items():
+            if hasattr(source, name):
+                site = Site(inner_label(block, path), f"{block.module}.{path}", Role.INNER)
+                stack.enter_context(patch.object(source, name, _watched(getattr(source, name), site, inputs, watcher)))
+                sites.append(site)
+        yield {site.label: site.module for site in sites}
+
+
+def _joined(trace: Trace, site: Site, key: Key, width: int) -> Tensor | None:
+    """The ranks' shards as one value of that width, if they make one."""
+    shards = [rows.as_batch(*trace.input_ids.shape)[0] for rows in trace.rows[key]]
+    if join_of(site, key) == Join.SUM:
+        shards = [torch.stack(shards).sum(0)]
+    copies, rest = divmod(sum(shard.shape[-1] for shard in shards), width)
+    if rest or not copies or len(shards) % copies:
+        return None
+    return torch.cat(shards[::copies], -1)
+
+
+class _Inside:
+    def __init__(self, reference: Model, trace: Trace, fault: Point) -> None:
+        self.trace, self.fault = trace, fault
+        self.block = Site(fault.key.label, fault.place, Role.MODULE)
+        self.baseline = self._collect(reference, Pass.BASELINE)
+        self.exact = self._collect(reference, Pass.EXACT)
+
+    def _collect(self, reference: Model, kind: Pass) -> dict[Key, Tensor]:
+        def stop_after_the_block(point: Point) -> None:
+            if point.key == self.fault.key:
+                raise Stop
+
+        collector = _Collector(self.trace)
+        with _watching_inside(reference, self.block, collector) as self.names:
+            replay(reference, self.trace, kind, stop_after_the_block)
+        return collector.values
+
+    def _differs(self, key: Key, exact: Tensor, candidate: Tensor, baseline: Tensor) -> bool:
+        point = Point(key, self.fault.place, key.part, exact, candidate, self.fault.present)
+        return Evidence(point, baseline, {}, self.trace.attention_mask).status == FAULT
+
+    def is_right(self, site: Site, key: Key) -> bool | None:
+        """None if it cannot be told."""
+        if key not in self.exact or key not in self.baseline:
+            return None
+        exact = self.exact[key]
+        candidate = _joined(self.trace, site, key, exact.shape[-1])
+        if candidate is None:
+            return None
+        values = exact, candidate.to(exact.device), self.baseline[key]
+        if not self._differs(key, *values):
+            return True
+        is_only_reordered = not self._differs(key, *(each.sort().values for each in values))
+        return None if is_only_reordered else False
+
+    def findings(self) -> Iterator[tuple[Site, list[bool | None], list[bool | None]]]:
+        """Each site in the order of execution, with whether each input and each output is right."""
+        sites = {site.label: site for site in self.trace.sites if site.label.startswith(f"{self.block.label}/")}
+        for label in dict.fromkeys(key.label for key in self.trace.rows if key.label in sites):
+            right = {key.part: self.is_right(sites[label], key) for key in self.trace.rows if key.label == label}
+            inputs = [value for part, value in right.items() if part.startswith("in")]
+            yield sites[label], inputs, [value for part, value in right.items() if part.startswith("out")]
+
+
+def site_inside(reference: Model, trace: Trace, fault: Point, branch: str | None) -> str:
+    """`fault` is a block's output. `branch` is the part of it that the cause names, if it names one."""
+    parts = dict(reference.get_submodule(fault.place).named_children())
+    all_right, saw_router = True, False
+    if any(site.label.startswith(f"{fault.key.label}/") for site in trace.sites):
+        inside = _Inside(reference, trace, fault)
+        for site, inputs, outputs in inside.findings():
+            if all(inputs) and False in outputs:
+                return inside.names[site.label]
+            all_right &= False not in inputs + outputs
+            saw_router |= site.label.endswith(f"/{ROUTER}") and all(outputs)
+    if branch in parts:
+        return f"{fault.place}.{branch}"
+    if all_right and saw_router and "experts" in parts:  # in an engine, they also make the top-k choice
+        return f"{fault.place}.experts"
+    return fault.place

@@ -1,0 +1,72 @@
+"""Observes the baseline pass and then the exact one. Keeps a row for every point, and the first fault's tensors."""
+
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.diagnosis import thresholds as t
+from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
+from aria_tiny_lab.diagnosis.forcing import Point
+from aria_tiny_lab.diagnosis.report import Row
+from aria_tiny_lab.tracing.rows import Key
+from aria_tiny_lab.tracing.trace import Trace
+
+
+def _row(evidence: Evidence) -> Row:
+    layer = re.search(r"\.(\d+)(\.|$)", evidence.point.place)
+    has_gain = len(evidence.errors) and not evidence.is_choice
+    return {
+        "place": evidence.point.place,
+        "what": evidence.point.what,
+        "layer": layer and int(layer[1]),
+        "error": evidence.error,
+        "floor": evidence.floor,
+        "gain": evidence.gain if has_gain else math.nan,
+        "gain_limit": evidence.gain_limit if has_gain else math.nan,
+        "tied_tokens": evidence.tied_tokens,
+        "status": evidence.status,
+    }
+
+
+def _ends_at_another_boundary(block: Evidence, stream: Evidence) -> bool:
+    """An engine's block that differs grossly and leaves the stream right has left some work to its layer."""
+    if block.point.forced or stream.status == FAULT or not block.error > t.GROSS_ERROR:
+        return False
+    return bool((stream.errors * stream.size).median() < t.REACHES_THE_STREAM * (block.errors * block.size).median())
+
+
+class Judge:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.rows: list[Row] = []
+        self.first_fault: Evidence | None = None
+        self._baselines: dict[Key, Tensor] = {}
+        self._baseline_scores: dict[int, Tensor] = {}
+        self._suspects: list[tuple[Evidence, Row]] = []  # faults that wait for the next forced value to confirm them
+
+    def keep_baseline(self, point: Point) -> None:
+        is_same = point.reference.dtype == point.candidate.dtype and torch.equal(point.reference, point.candidate)
+        self._baselines[point.key] = point.candidate if is_same else point.reference.clone()
+        self._baseline_scores |= {choice.serial: choice.scores for choice in point.choices}
+
+    def judge(self, point: Point) -> None:
+        if point.key not in self._baselines:
+            return
+        baseline, rank_gap = self._baselines.pop(point.key), self.trace.rank_gaps.get(point.key, 0.0)
+        evidence = Evidence(point, baseline, self._baseline_scores, self.trace.attention_mask, rank_gap)
+        self.rows.append(_row(evidence))
+        if evidence.status == FAULT:
+            evidence.exact = evidence.exact.clone()  # the reference's own tensor is about to be overwritten
+            self._suspects.append((evidence, self.rows[-1]))
+        if point.forced:
+            self._settle(evidence)
+
+    def _settle(self, stream: Evidence) -> None:
+        for suspect, row in self._suspects:
+            if _ends_at_another_boundary(suspect, stream):
+                row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
+            elif self.first_fault is None:
+                self.first_fault = suspect
+        self._suspects.clear()

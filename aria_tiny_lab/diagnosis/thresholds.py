@@ -1,0 +1,72 @@
+"""Every threshold of the diagnosis. Chapter 13 measures them together, on planted faults and harmless changes.
+
+An *eps* is the step of a dtype at 1. The *floor* is the error of the baseline, a sound run in the candidate's dtype.
+"""
+
+# Is the error too large? In floors. Harmless changes reach 3: sixteen partial sums, each rounded, come near that.
+DOUBTFUL = 4
+TOO_LARGE = 6
+OUTLIER = 20  # for a single token
+ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and so the lowest floor
+LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
+NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
+TIED = 4  # a top-k choice is tied when its margin is under this many times the scores' own error
+MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
+
+# Does the error lean one way?
+ROUNDED_CONSTANT = 0.55  # eps: a constant that is rounded to the dtype is a harmless gain of up to half of one
+BASELINE_GAIN = 1.5  # a sound kernel may lean this many times as far as the baseline does
+GAIN_SIGMAS = 5
+TOKENS_FOR_A_GAIN = 4
+TOKENS_FOR_AN_OFFSET = 8
+OFFSET_FLOORS = 2  # an error that all tokens have in common counts from this many floors,
+OFFSET_SHARE = 0.8  # and when it is this much of the whole error
+
+# Is it truncation? That loses half an ULP on average, a gain of -0.36 eps, and twice that when done twice.
+TRUNCATION_GAIN = (-0.95, -0.2)  # eps
+TRUNCATION_BELOW_BASELINE = 0.15  # eps
+TRUNCATION_MAX_ERROR = 1.5  # eps
+UNBIASED_BASELINE = 0.1  # eps
+NOT_NEAR_ZERO = 0.1  # of a token's rms value
+ONE_TRUNCATION = -0.5  # eps: a larger loss must show the binades, or it could be a plain gain
+LOW_BINADE_LOSS = 1.1  # values low in their binade lose this many times what the others do, at least
+TOWARD_ZERO = 0.9  # of the values that differ
+
+# Does an engine's block only end at another boundary than the reference's?
+GROSS_ERROR = 0.1
+REACHES_THE_STREAM = 0.1  # of the block's error
+
+# Is the trace from this model at all?
+OTHER_WEIGHTS = 0.05  # relative distance between samples of a weight
+ROUNDED_WEIGHTS = 1e-4
+ENOUGH_VALUES = 3  # compared
+SAMPLER_MARGIN = 16  # eps of the best logit: computing the logits in another batch moves them by a few
+
+# When does a hypothesis explain an error? What it leaves must be within
+FIT_FLOORS = 3  # this many floors,
+FIT_SHARE = 0.03  # or this share of the error,
+FIT_MAX_SHARE = 0.8  # and never more than this share.
+TOKENS_FOR_A_FIT = 3
+CHANNELS_FOR_A_FIT = 4
+MAX_SHARDS = 16
+
+# Telling one cause from another.
+CLAMPED = 0.98  # of float16's largest value
+SMALL_MARGIN = 2 * 2.0**-7  # two steps of bfloat16
+FEW_BITS_ERROR = 4  # steps of the values' own grid
+MAX_PRECISION_ERROR = 0.3  # no mere lack of bits is taken to do more
+TOKENS_FOR_A_TREND = 8
+FOLLOWS_SIZE = 0.8  # rank correlation between a token's size and its scale
+SMOOTH = 1.2  # the rms step between neighbours in size, over the scales' spread; pure noise gives 1.41
+ERRATIC = 4  # that step, in units of what rounding the output would give
+ERRATIC_TOKENS = 0.3  # the share that must be wrong
+NARROWER_ERROR = (1 / 50, 20)  # eps of the narrower dtype
+CORRELATES = 0.2
+CORRELATION_SIGMAS = 6
+UNIFORM_PEAK = (1.5, 2.1)  # a uniform error's peak is 1.73 times its rms
+UNIFORM_MAX_GAIN = 0.3  # of the error
+WEIGHTS_DIFFER = 1e-5
+COARSE_WEIGHTS = 0.1  # beyond this they are other weights, and no rounding of these
+MOST_LATER_TOKENS = 0.6
+NEARLY_ALL_TOKENS = 0.8
+MOST_DECODED_TOKENS = 0.5

@@ -1,1 +1,0 @@
-"""One file a question. Experiments compute and return DataFrames; they never draw."""

@@ -1,0 +1,55 @@
+"""Drift per layer."""
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from aria_tiny_lab.incidents.rms_norm.experiment import first_draw, published_table
+from aria_tiny_lab.style import BLUE, GREEN, ORANGE, PURPLE, RED, literal, new_figure
+
+HEADERS = {
+    "out_max": "largest difference",
+    "out_n_diff": "values that differ",
+    "out_mean_diff": "their mean difference",
+    "h_drift_max": "drift of the stream",
+}
+
+
+def _title(tables: tuple[pd.DataFrame, ...]) -> str:
+    """A real kernel's drift is measured. An emulation's is emulated, wherever it ran."""
+    origins = {table.attrs["provenance"]["kernels"][table.attrs["kernel"]] for table in tables}
+    how = " and ".join(sorted("measured" if origin == "real" else origin for origin in origins))
+    return f"Drift from the native kernel, {how} on {tables[0].attrs['provenance']['device']}"
+
+
+def drift_figure(*tables: pd.DataFrame) -> Figure:
+    """One colour for each result of `drift`. Lines are its first draw, and bands the range over all its seeds."""
+    figure, (left, right) = new_figure(2, height=3.9)
+    for table, colour in zip(tables, (RED, BLUE, GREEN, PURPLE, ORANGE), strict=False):
+        about, kernel = table.attrs["provenance"], table.attrs["kernel"]
+        label = literal(f"{kernel} ({about['kernels'][kernel]}), {about['model']}")
+        for ax, experiment, column, style in (
+            (left, "chain", "h_drift_max", "o-"),
+            (right, "model", "out_relative_median", "o-"),
+            (right, "model", "out_relative_max", "^:"),
+        ):
+            rows = first_draw(table, experiment)
+            band = table[table["experiment"] == experiment].groupby("norm", sort=False)[column]
+            if style == "o-":
+                ax.fill_between(rows.index, band.min(), band.max(), color=colour, alpha=0.18, lw=0)
+            values = rows[column] if style == "o-" else band.max().to_numpy()
+            ax.plot(values, style, color=colour, markersize=4, label=label if ax is left else None)
+            every = len(rows) // 6 + 1
+            ax.set_xticks(rows.index[::every], rows["norm"][::every])
+    if any(table.attrs["comparable"] for table in tables):
+        left.plot(published_table()["h_drift_max"], "ks", mfc="none", markersize=10, label="published (vllm#36101)")
+    for style, label in (("o-", "median token"), ("^:", "worst token of all seeds")):
+        right.plot([], style, color="black", markersize=4, label=label)
+    right.legend(frameon=False, fontsize=8, loc="center right")
+    left.set(title="The norms alone", xlabel="norm (layer/place)", ylabel="largest difference in the stream")
+    right.set(title="The whole model", xlabel="norm (layer/place)", ylabel="relative difference in the output")
+    if any(table["out_relative_median"].max() > 0 for table in tables):
+        right.set_yscale("log")
+    left.set_ylim(bottom=0)
+    figure.suptitle(_title(tables), fontsize=10)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    return figure

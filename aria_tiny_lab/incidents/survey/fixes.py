@@ -1,0 +1,125 @@
+"""Each function fixes one cause on a rank's live vLLM model, in memory. They are proofs of a cause, not patches."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from aria_tiny_lab.incidents.aria.fix import set_fixed
+
+_FUSED: dict[str, dict[Any, str]] = {
+    "qkv_proj": {"q": "q_proj", "k": "k_proj", "v": "v_proj"},
+    "gate_up_proj": {0: "gate_proj", 1: "up_proj"},
+}
+
+
+def apply_fixes(model: Any, names: Sequence[str]) -> None:
+    with torch.no_grad():
+        for name in names:
+            globals()[name](model)
+
+
+def _named(model: Any, *attributes: str) -> Iterator[tuple[str, Any]]:
+    return ((name, module) for name, module in model.named_modules() if name.rpartition(".")[2] in attributes)
+
+
+def _saved(model: Any) -> dict[str, Tensor]:
+    return load_file(Path(model.config.name_or_path, "model.safetensors"), str(next(model.parameters()).device))
+
+
+def reduce_shared_experts_once(model: Any) -> None:
+    set_fixed(model)
+
+
+def add_head_bias(model: Any) -> None:
+    processor = model.logits_processor
+    processor.forward = partial(processor.forward, embedding_bias=model.lm_head.bias)
+
+
+def remove_yarn_gain(model: Any) -> None:
+    for _, rope in _named(model, "rotary_emb"):  # the layers share one, and it is listed once
+        rope.cos_sin_cache /= rope.mscale
+
+
+def scale_late_queries(model: Any) -> None:
+    rope = model.config.rope_parameters
+    for _, attention in _named(model, "self_attn"):
+        attention.do_llama_4_scaling = True
+        attention.llama_4_scaling_beta = rope["llama_4_scaling_beta"]
+        attention.llama_4_scaling_original_max_position_embeddings = rope["original_max_position_embeddings"]
+
+
+def use_tanh_gelu(model: Any) -> None:
+    for _, mlp in _named(model, "mlp"):
+        mlp.gelu_impl = nn.GELU("tanh")
+
+
+def use_configured_final_eps(model: Any) -> None:
+    model.model.norm.variance_epsilon = model.config.rms_norm_eps
+
+
+def use_short_rope(model: Any) -> None:
+    for _, rope in _named(model, "rotary_emb"):
+        rope.use_long_rope = False
+
+
+def tune_temperature(model: Any) -> None:
+    for _, attention in _named(model, "self_attn"):
+        attention.attn_temperature_tuning = True
+
+
+def use_default_latent_eps(model: Any) -> None:
+    for _, norm in _named(model, "q_a_layernorm", "kv_a_layernorm"):
+        norm.variance_epsilon = 1e-6
+
+
+def load_biases(model: Any) -> None:
+    """Give each linear layer the bias that the checkpoint holds for it, sharded by the layer's own loader."""
+    saved = _saved(model)
+    for name, layer in model.named_modules():
+        parent, _, attribute = name.rpartition(".")
+        sources = _FUSED.get(attribute, {None: attribute})
+        biases = {shard: saved[key] for shard, source in sources.items() if (key := f"{parent}.{source}.bias") in saved}
+        if not biases or not hasattr(layer, "skip_bias_add") or layer.bias is not None:
+            continue
+        bias: Any = nn.Parameter(layer.weight.new_zeros(sum(layer.output_partition_sizes)), requires_grad=False)
+        bias.output_dim = 0
+        for shard, values in biases.items():
+            layer.weight_loader(bias, values, *([] if shard is None else [shard]))
+        layer.bias, layer.skip_bias_add = bias, False
+    if (head := saved.get("lm_head.bias")) is not None:
+        model.logits_processor.register_forward_hook(lambda *call: None if call[-1] is None else call[-1] + head)
+
+
+def clip_qkv(model: Any) -> None:
+    def clip(tensor: Tensor) -> Tensor:
+        return tensor.clamp(-model.config.clip_qkv, model.config.clip_qkv)
+
+    for _, attention in _named(model, "self_attn"):
+        attention.rotary_emb.register_forward_pre_hook(lambda _, args: (args[0], clip(args[1]), clip(args[2])))
+        attention.attn.register_forward_pre_hook(lambda _, args: (args[0], args[1], clip(args[2])))
+
+
+def normalise_top_k(model: Any) -> None:
+    for _, experts in _named(model, "experts"):
+        experts.router.renormalize = True
+
+
+def follow_layer_types(model: Any) -> None:
+    for (_, attention), kind in zip(_named(model, "attn"), model.config.layer_types, strict=True):
+        attention.impl.sliding_window = model.config.sliding_window if kind == "sliding_attention" else -1
+
+
+def leave_scores_unscaled(model: Any) -> None:
+    for block in model.transformer.h:
+        block.attn.attn.impl.scale = 1.0
+
+
+def widen_activation(model: Any) -> None:
+    saved = _saved(model)
+    for name, activation in _named(model, "act_fn"):
+        activation.float().load_state_dict({key: saved[f"{name}.{key}"] for key in activation.state_dict()})

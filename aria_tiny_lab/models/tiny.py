@@ -1,0 +1,49 @@
+"""A checkpoint of a shrunken config, with seeded random weights: what `--tiny` runs."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.models.checkpoint import Checkpoint, Config, Model, model_class
+from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.models.shrink import parameter_count, shrink
+
+SEED = 0
+_MAX_PARAMETERS = 400_000_000
+_VECTOR_SPREAD = 0.1  # around a bias's or a norm weight's usual value
+
+
+def random_model(config: Config, seed: int = SEED) -> Model:
+    """Biases and norm weights are random too: the usual zeros and ones would hide a fault in how they are used."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.default_generator.manual_seed(seed)
+        model = model_class(config)._from_config(config, dtype=torch.float32).eval()
+        for name, tensor in model.state_dict().items():
+            if not tensor.is_floating_point():
+                continue
+            if tensor.dim() > 1 and "norm" not in name:
+                tensor.normal_(0, config.get_text_config().hidden_size ** -0.5)
+            elif "inv_freq" not in name and not name.endswith("eps"):
+                tensor += _VECTOR_SPREAD * torch.randn_like(tensor)
+    return model
+
+
+@quiet_transformers()
+def tiny_checkpoint(checkpoint: Checkpoint, tp: int, folder: Path) -> tuple[Checkpoint, list[str]]:
+    """Write the small model into `folder`. Returns it with the features that had to go."""
+    try:
+        fields, dropped = shrink(checkpoint, tp)
+        (folder / "config.json").write_text(json.dumps(fields))
+        config = Checkpoint(checkpoint.name, folder).config
+        count = parameter_count(config)
+        if count > _MAX_PARAMETERS:
+            raise ValueError(f"it still has {count:,} parameters, in sizes that the lab does not know")
+        model = random_model(config)
+        model.generation_config = type(model.generation_config)()
+        model.save_pretrained(folder)
+    except Exception as error:
+        raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
+    (folder / "config.json").write_text(json.dumps(fields))  # saving dropped the fields that only vLLM reads
+    return Checkpoint(checkpoint.name, folder, tiny_seed=SEED), dropped

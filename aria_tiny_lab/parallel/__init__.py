@@ -1,1 +1,0 @@
-"""Ranks, collectives and their log; sharded layers; Aria sharded."""

@@ -1,1 +1,0 @@
-"""Figures and their display in notebooks. Plots draw; they never compute results."""

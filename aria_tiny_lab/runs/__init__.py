@@ -1,0 +1,1 @@
+"""What the commands do: start things, and hand what they record to the diagnosis."""

@@ -1,1 +1,0 @@
-"""Exercise checkers and mystery cases."""

@@ -1,0 +1,54 @@
+"""Everything that a trace holds. Its file, the recorders and the diagnosis work on this; users see `Trace`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.models.checkpoint import Config
+from aria_tiny_lab.tracing.rows import Key, Request, Rows
+from aria_tiny_lab.tracing.sites import Pairing, Site
+
+_SAMPLED_VALUES = 8
+
+
+def identity(config: Config) -> dict[str, object]:
+    """What must match for two models to be the same model. Settings that a fault might change are left out."""
+    text = config.get_text_config()
+    return {name: getattr(text, name, None) for name in ("model_type", "hidden_size", "num_hidden_layers")}
+
+
+def sample(weight: Tensor) -> list[float]:
+    """A few values of a weight's first row: enough to tell one checkpoint from another."""
+    first_row = weight.detach()[(0,) * (weight.dim() - 1)]
+    return first_row[:_SAMPLED_VALUES].float().tolist()
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What the run saw of one weight or buffer."""
+
+    dtype: str | None = None
+    sample: list[float] | None = None
+
+
+@dataclass(repr=False, eq=False)
+class Contents:
+    input_ids: Tensor  # [batch, tokens]: a row for each request, decoded tokens included
+    attention_mask: Tensor
+    dtype: torch.dtype
+    provenance: dict[str, Any]
+    model: dict[str, object]  # see `identity`
+    requests: list[Request]
+    pairing: Pairing
+    sites: list[Site]
+    rows: dict[Key, list[Rows]]  # in the order of execution; each rank's if the value is sharded, or else rank 0's
+    weights: dict[str, Weight] = field(default_factory=dict)
+    rank_gaps: dict[Key, float] = field(default_factory=dict)  # the largest relative distance from rank 0
+    run: dict[str, Any] | None = None  # an engine's RunConfig
+    attachments: dict[str, Tensor] = field(default_factory=dict)  # inputs that are not tokens
+
+    def as_batch(self, key: Key) -> tuple[Tensor, Tensor | None]:
+        """Rank 0's value as [batch, tokens, ...], and which of those places have a row (None: all)."""
+        return self.rows[key][0].as_batch(*self.input_ids.shape)

@@ -1,0 +1,128 @@
+"""Record one rank of an engine. The engine says which request and position each row of a step belongs to."""
+
+from contextlib import ExitStack
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from aria_tiny_lab.devices import device_name
+from aria_tiny_lab.dtypes import dtype_name
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.contents import Weight, sample
+from aria_tiny_lab.tracing.hooks import watching
+from aria_tiny_lab.tracing.inner_sites import sites_inside
+from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, input_part, tags_of
+from aria_tiny_lab.tracing.sites import Pairing, Role, Site, sites_by_role
+from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.versions import provenance
+
+_SAME_SUM = 0.02  # relative; a few roundings in bfloat16
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Engines and collectives overwrite tensors in place."""
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _flat(tensor: Tensor, rows: int) -> Tensor | None:
+    """[rows, width], from a flat batch or from [batch, tokens, ...]."""
+    if tensor.dim() > 1 and rows in (tensor.shape[0], tensor.shape[0] * tensor.shape[1]):
+        return tensor.reshape(rows, -1)
+    return None
+
+
+class EngineRecorder:
+    """Hooks a model for as long as it is open. Call `end_step` after each forward pass."""
+
+    def __init__(self, model: Model, identity: dict[str, object], rank: int) -> None:
+        self.model, self.identity, self.rank = model, identity, rank
+        blocks = sites_by_role(model)
+        self.sites = blocks + [site for block in blocks for site in sites_inside(model, block)]
+        self._steps: list[tuple[Tensor, dict[Key, Tensor]]] = []  # each one's tags and values
+        self._values: dict[Key, Tensor] = {}
+        self._open_block = ""  # the layers share one rotary embedding, so this says whose call it is
+        self._fused_sum: Tensor | None = None
+
+    def __enter__(self) -> Self:
+        self._hooks = ExitStack()
+        self._calls = self._hooks.enter_context(watching(self.model, self.sites, self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._hooks.close()
+
+    def _is_open(self, site: Site) -> bool:
+        return site.label.startswith(f"{self._open_block}/")
+
+    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> None:
+        if site.role == Role.INNER:
+            if self._is_open(site):
+                for index, tensor in enumerate(inputs):
+                    self._values[Key(site.label, 0, input_part(index))] = _copy(tensor)
+            return
+        self._open_block = site.label
+        if site.role == Role.NORM and inputs:
+            self._values[Key(site.label, call, "in")] = _copy(inputs[0])
+            if len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
+                self._fused_sum = inputs[0] + inputs[1]
+
+    def _is_fused_norm(self, outputs: list[Tensor]) -> bool:
+        """Such a norm adds its two inputs, normalises the sum, and returns that sum too."""
+        total, self._fused_sum = self._fused_sum, None
+        if total is None or len(outputs) != 2:
+            return False
+        return bool((outputs[1] - total).float().norm() <= _SAME_SUM * total.float().norm())
+
+    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> None:
+        if site.role == Role.INNER:
+            if self._is_open(site):
+                for index, tensor in enumerate(outputs):
+                    part = tensor[..., slice(*site.columns)] if site.columns else tensor
+                    self._values[Key(site.label, 0, f"out{index}")] = _copy(part)
+            return
+        if self._is_fused_norm(outputs):
+            self._values[Key(site.label, call, "in")] = _copy(outputs[1])
+        if outputs:
+            self._values[Key(site.label, call, "out0")] = _copy(outputs[0])
+
+    def end_step(self, requests: Tensor, positions: Tensor, logits: Tensor | None, padded_rows: int = 0) -> None:
+        """`requests` and `positions` broadcast to the step's rows. An engine may add rows of padding after those."""
+        self._device = device_name(positions.device.type)
+        tags = tags_of(requests.cpu(), positions.cpu(), len(self._steps), self.rank)
+        if logits is not None and self.rank == 0:
+            self._values[LOGITS] = _copy(logits)
+        flat = {key: _flat(tensor, max(padded_rows, len(tags))) for key, tensor in self._values.items()}
+        self._steps.append((tags, {key: rows[: len(tags)] for key, rows in flat.items() if rows is not None}))
+        self._values = {}
+        self._calls.clear()
+
+    def _rows(self) -> dict[Key, list[Rows]]:
+        """The values that every step had, in one width."""
+        tags, rows = torch.cat([tags for tags, _ in self._steps]), {}
+        for key, first in self._steps[0][1].items():
+            parts = [values[key] for _, values in self._steps if key in values]
+            if len(parts) == len(self._steps) and all(part.shape[1] == first.shape[1] for part in parts):
+                rows[key] = [Rows(torch.cat(parts), tags)]
+        return rows
+
+    def _weights(self) -> dict[str, Weight]:
+        embeddings = [site for site in self.sites if site.role == Role.EMBEDDING]
+        return {site.label: Weight(sample=sample(self.model.get_submodule(site.module).weight)) for site in embeddings}
+
+    def trace(self, requests: list[tuple[list[int], Request]], dtype: torch.dtype, **about: object) -> Trace:
+        """Each request comes with all the tokens that it was run on. `about` joins the provenance."""
+        sequences = [torch.tensor(ids) for ids, _ in requests]
+        return Trace(
+            input_ids=pad_sequence(sequences, batch_first=True),
+            attention_mask=pad_sequence(list(map(torch.ones_like, sequences)), batch_first=True),
+            dtype=dtype,
+            provenance=provenance(self._device, str(self.identity["model_type"]), dtype_name(dtype)) | about,
+            model=self.identity,
+            requests=[request for _, request in requests],
+            pairing=Pairing.BY_ROLE,
+            sites=self.sites,
+            rows=self._rows(),
+            weights=self._weights(),
+        )

@@ -1,0 +1,48 @@
+"""One trace from the files that an engine's ranks wrote."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.tracing.rows import Key
+from aria_tiny_lab.tracing.sites import Join, Site
+from aria_tiny_lab.tracing.trace import Trace
+
+
+def join_of(site: Site, key: Key) -> Join:
+    return site.input_join if key.part.startswith("in") else site.output_join
+
+
+def _gap(first: Tensor, other: Tensor) -> float:
+    """Their relative distance. A value that is finite on only one of the ranks is infinitely far."""
+    if first.shape != other.shape or not torch.equal(first.isfinite(), other.isfinite()):
+        return math.inf
+    first, other = (values.double().nan_to_num(0, 0, 0) for values in (first, other))
+    return ((other - first).norm() / first.norm().clamp_min(1e-30)).item()
+
+
+def merge_ranks(traces: Sequence[Trace]) -> Trace:
+    """Rank 0's trace with the other ranks' shards, and with how far they are from it in what should be whole."""
+    merged, sites = traces[0], {site.label: site for site in traces[0].sites}
+    for key, shards in merged.rows.items():
+        others = [trace.rows[key][0] for trace in traces[1:] if key in trace.rows]
+        if key.label in sites and join_of(sites[key.label], key) != Join.WHOLE:
+            shards += others
+            continue
+        first = shards[0].values
+        gaps = [_gap(first, other.values) for other in others if not torch.equal(first, other.values)]
+        if gaps:
+            merged.rank_gaps[key] = max(gaps)
+    merged.provenance["ranks"] = len(traces)
+    return merged
+
+
+def collect(files: Sequence[Path]) -> Trace:
+    """Merge the ranks' files, in the order of the ranks, and remove them."""
+    trace = merge_ranks([Trace.load(file) for file in files])
+    for file in files:
+        file.unlink()
+    return trace

@@ -1,0 +1,74 @@
+"""What a trace is made of. A row is one token at one site, tagged with its request, position, step and rank.
+
+A flat batch, a chunked prefill and a hit in the prefix cache are all just rows, present or absent.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+REQUEST, POSITION, STEP, RANK = range(4)  # the columns of a table of tags
+EVERY_REQUEST = -1  # the request of a row that the whole batch shares, such as a rotary angle
+
+
+class Key(NamedTuple):
+    """One value of one call at a site. Calls under a label are numbered within each step."""
+
+    label: str
+    call: int
+    part: str  # "in", or "out0"; further ones are "in1" and "out1"
+
+
+LOGITS = Key("logits", 0, "out0")
+
+
+def input_part(index: int) -> str:
+    return f"in{index or ''}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """Its tokens are a row of the trace's `input_ids`."""
+
+    prompt_length: int
+    workload: str = ""
+    sampled: list[int] = field(default_factory=list)  # what an engine chose greedily; the last was never fed back
+
+
+def tags_of(requests: Tensor, positions: Tensor, step: int | Tensor, rank: int = 0) -> Tensor:
+    """[rows, 4], from arguments that broadcast together."""
+    columns = torch.broadcast_tensors(requests, positions, torch.as_tensor(step), torch.as_tensor(rank))
+    return torch.stack(columns, -1).flatten(0, -2).int()
+
+
+def tags_of_batch(batch: int, step_lengths: list[int], shared: bool = False) -> Tensor:
+    """For a rectangle whose columns ran in these steps. `shared` is for one row of it that serves every request."""
+    requests = torch.tensor([EVERY_REQUEST]) if shared else torch.arange(batch)
+    steps = torch.repeat_interleave(torch.tensor(step_lengths))
+    return tags_of(requests[:, None], torch.arange(len(steps)), steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """One rank's rows of one value."""
+
+    values: Tensor  # [rows, ...]
+    tags: Tensor  # [rows, 4]
+    token_axis: int = 1  # where the module itself has its tokens: 2 for [batch, heads, tokens, head_dim]
+
+    def as_batch(self, batch: int, tokens: int) -> tuple[Tensor, Tensor | None]:
+        """Each request put back together, [batch, tokens, ...], and which of those places have a row (None: all)."""
+        requests = self.tags[:, REQUEST].long()
+        if requests[0] == EVERY_REQUEST:
+            batch, requests = 1, torch.zeros_like(requests)
+        places = requests * tokens + self.tags[:, POSITION]
+        values, present = self.values, None
+        if not torch.equal(places, torch.arange(batch * tokens)):
+            # Of the rows for one place, the last stands. An engine may compute a token again.
+            latest = torch.full((batch * tokens,), -1).scatter_reduce(0, places, torch.arange(len(places)), "amax")
+            values = values[latest]
+            values[latest < 0] = 0
+            present = (latest >= 0).view(batch, tokens)
+        return values.unflatten(0, (batch, tokens)).movedim(1, self.token_axis), present

@@ -1,0 +1,136 @@
+"""The trace file: safetensors, with a versioned and checksummed JSON header. book/trace_format.md describes it."""
+
+import json
+import zlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from aria_tiny_lab.dtypes import dtype_name
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.files import atomic_path
+from aria_tiny_lab.tracing import format_1
+from aria_tiny_lab.tracing.contents import Contents, Weight
+from aria_tiny_lab.tracing.rows import Key, Request, Rows
+from aria_tiny_lab.tracing.sites import Join, Pairing, Role, Site
+
+FORMAT, VERSION = "aria-tiny-lab trace", 2
+Header = dict[str, Any]
+
+
+def _checksum(header: str, tensors: dict[str, Tensor]) -> str:
+    value = zlib.crc32(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        value = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), value)
+        value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+class _Tensors:
+    """Stores each tensor once. One module's output is often the next one's input, and most values share their tags."""
+
+    def __init__(self) -> None:
+        self.stored: dict[str, Tensor] = {}
+        self._names: dict[tuple[int, torch.Size], str] = {}
+
+    def add(self, name: str, tensor: Tensor) -> str:
+        name = self._names.setdefault((tensor.data_ptr(), tensor.shape), name)
+        self.stored.setdefault(name, tensor.contiguous())
+        return name
+
+
+def _encode(trace: Contents) -> tuple[Header, dict[str, Tensor]]:
+    tensors, values = _Tensors(), []
+    for key, shards in trace.rows.items():
+        for rank, rows in enumerate(shards):
+            name = f"{key.label}#{key.call}:{key.part}@{rank}"
+            stored = {"tensor": tensors.add(name, rows.values), "tags": tensors.add(f"tags of {name}", rows.tags)}
+            values.append(key._asdict() | stored | {"token_axis": rows.token_axis})
+    header = {
+        "dtype": dtype_name(trace.dtype),
+        "provenance": trace.provenance,
+        "model": trace.model,
+        "run": trace.run,
+        "requests": list(map(asdict, trace.requests)),
+        "pairing": trace.pairing,
+        "sites": list(map(vars, trace.sites)),
+        "values": values,
+        "rank_gaps": [[*key, gap] for key, gap in trace.rank_gaps.items()],
+        "weights": {name: vars(weight) for name, weight in trace.weights.items()},
+        "attachments": {name: tensors.add(f"attached {name}", tensor) for name, tensor in trace.attachments.items()},
+    }
+    tokens = {"input_ids": trace.input_ids.contiguous(), "attention_mask": trace.attention_mask.contiguous()}
+    return header, tokens | tensors.stored
+
+
+def _site(fields: Header) -> Site:
+    joins = Join(fields["input_join"]), Join(fields["output_join"])
+    columns = fields["columns"] and tuple(fields["columns"])
+    return Site(fields["label"], fields["module"], Role(fields["role"]), *joins, columns)
+
+
+def _decode(header: Header, tensors: dict[str, Tensor]) -> Contents:
+    rows: dict[Key, list[Rows]] = {}
+    for value in header["values"]:
+        shards = rows.setdefault(Key(value["label"], value["call"], value["part"]), [])
+        shards.append(Rows(tensors[value["tensor"]], tensors[value["tags"]], value["token_axis"]))
+    return Contents(
+        input_ids=tensors["input_ids"],
+        attention_mask=tensors["attention_mask"],
+        dtype=getattr(torch, header["dtype"]),
+        provenance=header["provenance"],
+        model=header["model"],
+        requests=[Request(**fields) for fields in header["requests"]],
+        pairing=Pairing(header["pairing"]),
+        sites=list(map(_site, header["sites"])),
+        rows=rows,
+        weights={name: Weight(**fields) for name, fields in header["weights"].items()},
+        rank_gaps={Key(*key): gap for *key, gap in header["rank_gaps"]},
+        run=header["run"],
+        attachments={name: tensors[stored] for name, stored in header["attachments"].items()},
+    )
+
+
+def write(trace: Contents, path: str | Path) -> None:
+    header, tensors = _encode(trace)
+    text = json.dumps(header)
+    metadata = {"format": FORMAT, "version": str(VERSION), "header": text, "crc32": _checksum(text, tensors)}
+    with atomic_path(path) as partial:
+        try:
+            save_file(tensors, partial, metadata)
+        except SafetensorError as error:
+            raise LabError(f"Cannot write {path}: {one_line(error)}") from error
+
+
+def _read(path: str | Path) -> Contents:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise LabError(f"{path} is a safetensors file, but not a trace. Make one with record(...).save().")
+        version = int(metadata["version"])
+        if version > VERSION:
+            raise LabError(
+                f"{path} has trace format version {version}, newer than this release's {VERSION}. "
+                "Upgrade aria-tiny-lab."
+            )
+        tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+    if metadata["crc32"] != _checksum(metadata["header"], tensors):
+        raise ValueError("its checksum does not match")
+    decode = format_1.decode if version == 1 else _decode
+    return decode(json.loads(metadata["header"]), tensors)
+
+
+def read(path: str | Path) -> Contents:
+    if not Path(path).is_file():
+        raise LabError(f"Cannot read the trace {path}: there is no such file.")
+    try:
+        return _read(path)
+    except LabError:
+        raise
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise LabError(f"{path} is damaged or is not a trace ({one_line(error)}). Copy or record it again.") from error

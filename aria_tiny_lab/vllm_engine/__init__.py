@@ -1,0 +1,1 @@
+"""Real vLLM as an engine: the side that starts it, and what runs inside it."""

@@ -1,0 +1,110 @@
+"""What vLLM is told on a CPU, on CUDA and on ROCm, so that a sound model looks sound and a faulty kernel is run.
+
+The GPU settings follow the source of vLLM 0.24.0 and 0.35.0, AITER and Triton. They have not run on a GPU.
+A variable or an engine argument that the user has set wins over ours.
+"""
+
+import math
+import os
+
+import torch
+
+from aria_tiny_lab.devices import rocm_architecture
+from aria_tiny_lab.processes.rendezvous import timeout_seconds
+from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
+from aria_tiny_lab.vllm_engine.cpu import SWITCH
+from aria_tiny_lab.vllm_engine.memory import needed_bytes
+
+_START_SECONDS = 60  # on a CPU, one rank may still be loading while another waits for it
+_LARGEST_GPU_SHARE = 0.9
+_NO_AITER_NORM = "gfx90a"  # vLLM 0.35.0 keeps AITER's norm from this chip, where it crashes
+_NORM_OPS = ("rms_norm", "fused_add_rms_norm")
+_CPU_ENVIRONMENT = {
+    SWITCH: "1",
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_MLA_DISABLE": "1",
+    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
+    "VLLM_USE_V2_MODEL_RUNNER": "0",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+
+
+def _is_on(variable: str, default: str) -> bool:
+    return os.environ.get(variable, default).lower() in ("1", "true")
+
+
+def _uses_aiter() -> bool:
+    return bool(rocm_architecture()) and _is_on("VLLM_ROCM_USE_AITER", "0")
+
+
+def _serves_with_aiter_norm() -> bool:
+    """Whether stock vLLM, started in this environment, would choose AITER's norm."""
+    return _uses_aiter() and _is_on("VLLM_ROCM_USE_AITER_RMSNORM", "1") and rocm_architecture() != _NO_AITER_NORM
+
+
+def _chooses_norm(user_arguments: EngineArguments) -> bool:
+    """Whether the user's arguments settle the norm's kernel. With `enforce_eager`, that is how they serve."""
+    chosen = [*user_arguments, *user_arguments.get("kernel_config", ())]
+    return "ir_op_priority" in chosen or "enforce_eager" in chosen
+
+
+def _gpu_defaults(dtype: torch.dtype, local: bool) -> dict[str, str]:
+    # Triton's matrix products otherwise round float32 inputs to TF32, which keeps 11 significant bits.
+    defaults = {"TRITON_F32_DEFAULT": "ieee"}
+    if _uses_aiter() and dtype == torch.float32:
+        defaults["VLLM_ROCM_USE_AITER_MOE"] = "0"  # it rejects float32
+    if _uses_aiter() and local:
+        defaults["VLLM_ROCM_USE_AITER_CUSTOM_AR"] = "0"  # it needs a TCP store, and our ranks meet through a file
+    return {name: value for name, value in defaults.items() if name not in os.environ}
+
+
+def environment(device: str, dtype: torch.dtype, local: bool) -> dict[str, str]:
+    """The variables to add. vLLM reads some of them as it is imported."""
+    common = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    if device == "cpu":
+        return common | _CPU_ENVIRONMENT
+    return common | {SWITCH: "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"} | _gpu_defaults(dtype, local)
+
+
+def arguments(config: RunConfig) -> EngineArguments:
+    """The arguments of `vllm.LLM` that depend on the platform."""
+    if config.device == "cpu":
+        timeout = int(timeout_seconds()) + _START_SECONDS
+        return {
+            "worker_cls": "aria_tiny_lab.vllm_engine.cpu.worker.CpuWorker",
+            "cpu_distributed_timeout_seconds": timeout,
+            "distributed_timeout_seconds": timeout,
+        }
+    chosen: EngineArguments = {"worker_cls": "aria_tiny_lab.vllm_engine.gpu_worker.GpuWorker"}
+    # vLLM refuses to start unless this share is free, even when the cache's size is given. Without that size, the
+    # share decides it, and vLLM's own default stands.
+    if config.engine_args.get("kv_cache_memory_bytes", True):
+        shared_out, each = needed_bytes(config)
+        rank_bytes = shared_out / config.tp + each
+        percent = math.ceil(100 * rank_bytes / torch.cuda.get_device_properties(0).total_memory)
+        chosen["gpu_memory_utilization"] = min(percent / 100, _LARGEST_GPU_SHARE)
+    # vLLM drops AITER's norm under `enforce_eager`, which our hooks need. Ask for it again.
+    if _serves_with_aiter_norm() and not _chooses_norm(config.engine_args):
+        chosen["ir_op_priority"] = {op: ["aiter"] for op in _NORM_OPS}
+    return chosen
+
+
+def not_exercised(config: RunConfig, local: bool) -> list[str]:
+    """What production may run on this platform, and a run with these settings does not."""
+    if config.device == "cpu":
+        return ["GPU kernels"]
+    ours, in_float32 = _gpu_defaults(config.dtype, local), config.dtype == torch.float32
+    left_out = []
+    if in_float32 and "TRITON_F32_DEFAULT" in ours:
+        left_out.append("TF32 in Triton's kernels")
+    if rocm_architecture() and not _uses_aiter():
+        left_out.append("AITER (VLLM_ROCM_USE_AITER=1 turns it on)")
+    if _uses_aiter() and in_float32:
+        left_out.append("AITER's norm and MoE, which need a 16-bit dtype")
+    elif _uses_aiter() and not _serves_with_aiter_norm():
+        left_out.append("AITER's norm")
+    if config.tp > 1 and "VLLM_ROCM_USE_AITER_CUSTOM_AR" in ours:
+        left_out.append("AITER's all-reduce")
+    return left_out

@@ -1,0 +1,94 @@
+"""What the lab adds to a vLLM worker, to watch it.
+
+`Probe` goes in front of vLLM's worker class, and its `lab_` methods are reached through `collective_rpc`.
+"""
+
+import os
+import pkgutil
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.engine_recorder import EngineRecorder
+from aria_tiny_lab.tracing.rows import Request
+from aria_tiny_lab.vllm_engine import compat
+
+RENDEZVOUS = "ARIA_LAB_RENDEZVOUS"  # the ranks' shared folder
+ON_LOAD = "ARIA_LAB_ON_LOAD"  # "module:function", for a server, whose model cannot be reached later
+
+
+class Probe:
+    rank: int
+    get_model: Callable[[], Model]
+
+    def __init__(self, vllm_config: compat.Vllm, **settings: object) -> None:
+        if RENDEZVOUS in os.environ:  # meet through a file: torch's TCP store would listen on every interface
+            settings["distributed_init_method"] = f"file://{os.environ[RENDEZVOUS]}/store"
+        self._model_config = vllm_config.model_config
+        self._watching = ExitStack()
+        super().__init__(vllm_config, **settings)  # type: ignore[call-arg]
+
+    def load_model(self, *args: object, **kwargs: object) -> None:
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        if os.environ.get(ON_LOAD):
+            pkgutil.resolve_name(os.environ[ON_LOAD])(self.get_model())
+        if RENDEZVOUS in os.environ and self._model_config.enforce_eager:
+            compat.log_collectives(self.get_model(), Path(os.environ[RENDEZVOUS]), self.rank)
+
+    def _after_each_step(self, observe: Callable[[compat.Step, Tensor | None, int], None]) -> None:
+        """`observe` gets the step, the logits of all its rows, and the number of rows with any padding.
+
+        vLLM computes logits only for the rows that it samples from, so here its model is asked for all of them.
+        """
+        model = self.get_model()
+        forward, current_step = model.forward, self._watching.enter_context(compat.reading_steps(self))
+
+        def observed_forward(*args: object, **kwargs: object) -> Tensor:
+            hidden = forward(*args, **kwargs)
+            observe(current_step(), model.compute_logits(hidden.clone()), len(hidden))
+            return hidden
+
+        # Not a hook: a class that vLLM can compile has its own __call__, which skips them.
+        self._watching.enter_context(patch.object(model, "forward", observed_forward))
+
+    def lab_watch_logits(self) -> None:
+        self._logits: list[Tensor] = []
+
+        def keep(step: compat.Step, logits: Tensor | None, _: int) -> None:
+            if logits is not None and self.rank == 0:
+                self._logits.append(logits[: len(step.positions)].float().cpu())
+
+        self._after_each_step(keep)
+
+    def lab_logits(self) -> np.ndarray | None:
+        self._watching.close()
+        return torch.cat(self._logits).numpy() if self._logits else None
+
+    def lab_start_recording(self, identity: dict[str, object]) -> None:
+        self._recorder = self._watching.enter_context(EngineRecorder(self.get_model(), identity, self.rank))
+        self._requests: dict[str, int] = {}  # vLLM's ids, numbered in the order in which they first ran
+
+        def end_step(step: compat.Step, logits: Tensor | None, padded_rows: int) -> None:
+            numbers = [self._requests.setdefault(name, len(self._requests)) for name in step.request_ids]
+            self._recorder.end_step(torch.tensor(numbers), step.positions, logits, padded_rows)
+
+        self._after_each_step(end_step)
+
+    def lab_end_recording(self, requests: dict[str, tuple[list[int], Request]]) -> bytes:
+        """This rank's trace file, as bytes since the rank may be on another machine. `requests` are by vLLM's ids."""
+        self._watching.close()
+        if requests.keys() != self._requests.keys():
+            raise RuntimeError("Not every request passed the hooks. They need enforce_eager, which is the default.")
+        kind = type(self.get_model())
+        about = {"engine": "vllm", "vllm_class": f"{kind.__module__}.{kind.__name__}"}
+        trace = self._recorder.trace([requests[name] for name in self._requests], self._model_config.dtype, **about)
+        with tempfile.TemporaryDirectory() as folder:
+            trace.save(Path(folder, "trace"))
+            return Path(folder, "trace").read_bytes()

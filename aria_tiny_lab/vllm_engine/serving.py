@@ -1,0 +1,59 @@
+"""`vllm serve` on loopback."""
+
+import json
+import re
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+import httpx
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.processes.ranks import Ranks
+from aria_tiny_lab.progress import progress
+
+LOOPBACK = "127.0.0.1"
+_POLL_SECONDS = 0.25
+
+
+def flag(name: str, value: object) -> str:
+    """An argument of `vllm.LLM`, for the command line."""
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+def free_port(port: int) -> int:
+    """That port, or any for 0."""
+    try:
+        with socket.create_server((LOOPBACK, port)) as probe:
+            return probe.getsockname()[1]
+    except (OSError, OverflowError) as error:
+        raise LabError(f"Cannot listen on port {port} ({one_line(error)}). Choose another with --port.") from error
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    model: str
+    ranks: Ranks
+
+    def require_alive(self) -> None:
+        status = self.ranks.call("exit_status")[0]
+        if status is not None:
+            errors = re.findall(r"\b(\w*(?:Error|error): .+)", self.ranks.host.log.read_text(errors="replace"))
+            raise self.ranks.host.failure(f"vllm serve exited with status {status}. {one_line(''.join(errors[:1]))}")
+
+    def _answers(self) -> bool:
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/health", timeout=1, trust_env=False).is_success
+        return False
+
+    def wait_until_ready(self) -> None:
+        with progress(None, "Starting vllm serve") as bar:
+            while not self._answers():
+                self.require_alive()
+                bar.update()
+                time.sleep(_POLL_SECONDS)

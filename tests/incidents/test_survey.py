@@ -1,0 +1,119 @@
+import pandas as pd
+import pytest
+
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.incidents.survey import experiment as module
+from aria_tiny_lab.incidents.survey import fixes
+from aria_tiny_lab.incidents.survey.experiment import survey
+from aria_tiny_lab.incidents.survey.figure import matrix
+from aria_tiny_lab.incidents.survey.findings import (
+    CONFIGS,
+    FINDINGS,
+    KINDS,
+    NAMES,
+    architectures,
+    findings_of,
+    single_causes,
+)
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.shrink import parameter_count
+from aria_tiny_lab.vllm_engine.engine import TESTED, VllmEngine
+
+
+def test_every_config_is_small_enough_to_run_as_written():
+    counts = {name: parameter_count(resolve(CONFIGS / name).config) for name in architectures()}
+    assert len(counts) >= 40 and list(NAMES) == architectures()
+    assert max(counts.values()) < 2_000_000
+
+
+def test_findings_name_real_configs_and_fixes():
+    for finding in FINDINGS:
+        assert finding.kind in KINDS
+        assert callable(getattr(fixes, finding.undo))
+        assert {finding.config(name) for name in finding.places} <= {*architectures(), *single_causes()}
+        assert {status for *_, status in finding.places.values()} <= {"same", "fixed", "replaced"}
+
+
+@pytest.mark.parametrize("arguments", [(["../survey"],), ([],), (["llama"], []), (["llama"], [0])])
+def test_bad_requests_are_refused_before_vllm_starts(arguments):
+    with pytest.raises(LabError, match="The survey"):
+        survey(None, *arguments)
+
+
+def test_the_matrix_tells_kinds_apart_by_shape():
+    kinds = ["rounding noise", *KINDS, "unexplained", "cannot run"]
+    rows = [{"architecture": f"a{i}", "tp": 1, "kind": kind, "fallback": i == 0} for i, kind in enumerate(kinds)]
+    figure = matrix(pd.DataFrame(rows))
+    assert len({line.get_marker() for ax in figure.axes for line in ax.lines}) == len(kinds)
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()][:2] == ["a0*", "a1"]
+
+
+@pytest.mark.vllm
+def test_cited_lines_hold_the_cited_code():
+    for finding in FINDINGS:
+        for name in finding.places:
+            assert finding.code in finding.source_line(name), (finding.title, name)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with VllmEngine() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def cells(engine):
+    """gpt2 is given a cause that is not its own, and ernie4_5 none."""
+    wrong = {"gpt2": findings_of("phi3"), "ernie4_5": []}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "findings_of", lambda name: wrong.get(name, findings_of(name)))
+        table = survey(engine, ["aria", "bloom", "falcon", "phimoe", "smollm3", "jamba", *wrong], (1, 2))
+    assert table.attrs["provenance"]["versions"]["vllm"] == TESTED
+    return table.set_index(["architecture", "tp"])
+
+
+@pytest.mark.vllm
+class TestSurvey:
+    def test_the_control_is_caught_only_when_sharded(self, cells):
+        assert cells.loc[("aria", 1), "verdict"] == "rounding noise"
+        cell = cells.loc["aria", 2]
+        assert cell.location.endswith("layers.0.mlp")
+        assert cell.cause == "shared_experts counted 2.00 times."
+        assert (cell.verdict, cell.undone, cell.kind) == ("logic bug", "rounding noise", "upstream bug")
+
+    def test_a_fault_at_every_size_is_located_and_undone(self, cells):
+        assert set(cells.loc["phimoe", "location"]) == {"lm_head"}
+        assert set(cells.loc["phimoe", "undone"]) == {"rounding noise"}
+
+    def test_a_bias_added_outside_its_module_is_no_alarm(self, cells):
+        assert set(cells.loc["falcon", "verdict"]) == {"rounding noise"}
+
+    def test_a_residual_added_inside_the_reference_is_not_counted_as_error(self, cells):
+        assert set(cells.loc["bloom", "location"]) == {"transformer.h.0.mlp"}
+        assert cells.loc["bloom", "error"].max() < 1e-3
+
+    def test_the_transformers_backend_is_visible(self, cells):
+        assert set(cells[cells["fallback"]].index) == {("smollm3", 1), ("smollm3", 2)}
+
+    def test_what_cannot_run_is_neither_a_pass_nor_a_fault(self, cells):
+        cell = cells.loc["jamba", 2]
+        assert cell.verdict == "cannot run"
+        assert "state-space" in cell.reason
+        assert "/" not in cell.reason
+
+    @pytest.mark.parametrize("name", ["gpt2", "ernie4_5"])
+    def test_a_wrong_or_missing_cause_explains_nothing(self, cells, name):
+        assert set(cells.loc[name, "kind"]) == {"unexplained"}
+
+
+@pytest.mark.vllm
+def test_each_of_several_causes_is_located_on_its_own(engine):
+    places = {
+        "flex_olmo/use_configured_final_eps": "model.norm",
+        "ministral3/remove_yarn_gain": "model.layers.0.self_attn",
+        "ministral3/scale_late_queries": "model.layers.0.self_attn",
+        "olmoe/normalise_top_k": "model.layers.0.mlp",
+    }
+    table = survey(engine, list(places), [1])
+    assert table["location"].tolist() == list(places.values())
+    assert set(table["undone"]) == {"rounding noise"}

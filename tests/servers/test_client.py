@@ -1,0 +1,95 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from aria_tiny_lab import LabError
+from aria_tiny_lab.runs.compare import compare
+from aria_tiny_lab.servers.client import ATTEMPTS, Client
+
+
+def echo(body):
+    words = [*body["prompt"].split(), "next"]
+    tops = [None, *({word: -0.31, "other": -1.77} for word in words[1:])]
+    logprobs = {"tokens": words, "token_logprobs": [None] + [-0.31] * (len(words) - 1), "top_logprobs": tops}
+    return 200, {"choices": [{"logprobs": logprobs}]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def reply(self, status, body):
+        self.server.keys.append(self.headers["Authorization"])
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        self.reply(200 if self.path == "/v1/models" else 404, {"data": [{"id": "mock"}]})
+
+    def do_POST(self):
+        self.server.posts += 1
+        if answer := self.server.answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))):
+            self.reply(*answer)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("ARIA_LAB_API_KEY", "sk-secret")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.url, mock.answer, mock.keys, mock.posts = f"http://127.0.0.1:{mock.server_port}", echo, [], 0
+        threading.Thread(target=mock.serve_forever, args=(0.01,)).start()
+        yield mock
+        mock.shutdown()
+
+
+@pytest.mark.parametrize("suffix", ["/", "/v1", "/v1/chat/completions"])
+def test_both_servers_score_the_same_text_each_with_its_key(server, monkeypatch, suffix):
+    monkeypatch.setenv("ARIA_LAB_API_KEY_B", "sk-other")
+    report = compare(server.url, server.url + suffix, "one two three")
+    assert report.verdict == "rounding noise" and len(report.table) == 3
+    assert server.keys == ["Bearer sk-secret", "Bearer sk-other"] * 2
+    assert "sk-" not in f"{report}{report.provenance}"
+
+
+def test_a_server_that_allows_fewer_logprobs_is_asked_for_fewer(server):
+    server.answer = lambda body: (400, {"error": "at most 5"}) if body["logprobs"] > 5 else echo(body)
+    assert compare(server.url, server.url, "one two").verdict == "rounding noise"
+
+
+def test_a_busy_server_is_tried_again(server):
+    server.answer = lambda body: (503, {}) if server.posts == 1 else echo(body)
+    assert compare(server.url, server.url, "one two").verdict == "rounding noise" and server.posts == 3
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "posts"),
+    [(500, "After 3 attempts", ATTEMPTS), (401, "Set ARIA_LAB_API_KEY", 1), (404, "HTTP 404", 1), (200, "bad key", 1)],
+)
+def test_retries_are_bounded_and_an_echoed_key_is_never_shown(server, status, message, posts):
+    server.answer = lambda body: (status, {"error": "bad key sk-secret"})
+    with pytest.raises(LabError, match=message) as caught:
+        compare(server.url, server.url)
+    assert "sk-secret" not in str(caught.value) and server.posts == posts
+
+
+def test_a_key_that_comes_back_escaped_is_not_shown(server, monkeypatch):
+    monkeypatch.setenv("ARIA_LAB_API_KEY", 'ab"c/d+e')
+    assert Client(server.url, "A")._quoted(r"no ab\"c\/d\u002Be here") == "no [key] here"
+
+
+def test_a_silent_server_times_out(server):
+    done = threading.Event()
+    server.answer = lambda body: done.wait(30) and None
+    with pytest.raises(LabError, match="timed out after 0.2 s"):
+        Client(server.url, "A", 0.2, "mock").score("one two", {})
+    done.set()
+
+
+def test_a_password_in_the_address_is_never_shown(server):
+    server.answer = lambda body: None  # it hangs up
+    with pytest.raises(LabError, match="cannot be reached") as caught:
+        compare(*[server.url.replace("//", "//me:hunter2@")] * 2)
+    assert "hunter2" not in str(caught.value)
