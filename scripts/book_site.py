@@ -10,8 +10,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 GET_THE_CODE = "<!-- get the code -->"  # in a page; JupyterLab, whose reader has the code, shows nothing there
-# Controls, folded code, and everything that would give away an answer.
-_NOT_SEARCHED = ".headerlink, details, .lab-choices, .lab-neighbours, .lab-slider label, .lab-directory label, .math"
+_NOT_SEARCHED = (
+    ".headerlink, .lab-neighbours, .lab-slider label, .lab-directory label, .math",  # furniture
+    "details, .lab-choices",  # folded code, and answers
+    ".lab-directory pre, .cell_output .highlight-sh",  # the survey repeats one command eighty times
+)
 
 
 def heading_anchor(title: str) -> str:
@@ -84,7 +87,7 @@ def _add_archive_and_index(app: Any, error: Exception | None) -> None:
         f"--site={app.outdir}",
         "--glob={book,notebooks}/*.html",
         "--root-selector=article.bd-article",
-        f"--exclude-selectors={_NOT_SEARCHED}",
+        f"--exclude-selectors={', '.join(_NOT_SEARCHED)}",
         "--include-characters=-_",  # so that the flag --tiny is not the word in tiny-aria
     )
 

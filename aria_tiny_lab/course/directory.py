@@ -22,6 +22,7 @@ _STYLE = """<style>
 .lab-directory tr[hidden] { display: none !important; }
 .lab-directory .lab-table { max-height: 30rem; overflow: auto; }
 .lab-directory pre { user-select: all; }
+.lab-directory pre span { white-space: nowrap; }
 </style>"""
 
 
@@ -58,7 +59,8 @@ def _row(architecture: str, cells: pd.DataFrame | None) -> str:
     if CANNOT_RUN in verdict:
         links.append('<a href="#cannot-run">Why it cannot run</a>')
     words = " ".join([name, architecture, verdict, *(f"{finding.title} {finding.kind}" for finding in findings)])
-    command = f'<div class="highlight"><pre>{command_for(architecture)}</pre></div>'
+    unbroken = " ".join(f"<span>{word}</span>" for word in command_for(architecture).split())
+    command = f'<div class="highlight"><pre>{unbroken}</pre></div>'
     columns = f"<b>{html.escape(name)}</b>", html.escape(verdict), "<br>".join(links) or "none", command
     return f'<tr data-words="{html.escape(words)}">' + " ".join(f"<td>{text}</td>" for text in columns) + "</tr>"
 
@@ -67,7 +69,7 @@ def directory(cells: pd.DataFrame | None, caption: str) -> None:
     """A row for every architecture. `cells` comes from `survey`, and may hold only some of them, or be None."""
     ran = {} if cells is None else dict(list(cells.groupby("architecture")))
     rows = [_row(architecture, ran.get(architecture)) for architecture in NAMES]
-    head = "".join(f"<th>{header}</th>" for header in _HEADERS)
+    head = " ".join(f"<th>{header}</th>" for header in _HEADERS)
     markup = f"""{_STYLE}<figure class="lab-directory">
 <label>Filter <input type="search" placeholder="a model or a verdict" autocomplete="off" oninput="{_FILTER}">
 <output>{len(rows)} of {len(rows)}</output></label>

@@ -116,7 +116,7 @@ def table(
     cells = frame.astype(object).map(_cell)
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
-    head = "".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
+    head = " ".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
     body = "\n".join(starmap(_table_row, zip_longest(cells.to_numpy(), highlight)))
     grid = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     # The two "ignore" classes keep dollars in a model's text from being typeset.

@@ -13,17 +13,12 @@ from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.contents import Weight, sample
 from aria_tiny_lab.tracing.hooks import watching
 from aria_tiny_lab.tracing.inner_sites import sites_inside
-from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, input_part, tags_of
+from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, copy_of, input_part, tags_of
 from aria_tiny_lab.tracing.sites import Pairing, Role, Site, sites_by_role
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.versions import provenance
 
 _SAME_SUM = 0.02  # relative; a few roundings in bfloat16
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """Engines and collectives overwrite tensors in place."""
-    return tensor.detach().to("cpu", copy=True)
 
 
 def _flat(tensor: Tensor, rows: int) -> Tensor | None:
@@ -60,11 +55,11 @@ class EngineRecorder:
         if site.role == Role.INNER:
             if self._is_open(site):
                 for index, tensor in enumerate(inputs):
-                    self._values[Key(site.label, 0, input_part(index))] = _copy(tensor)
+                    self._values[Key(site.label, 0, input_part(index))] = copy_of(tensor)
             return
         self._open_block = site.label
         if site.role == Role.NORM and inputs:
-            self._values[Key(site.label, call, "in")] = _copy(inputs[0])
+            self._values[Key(site.label, call, "in")] = copy_of(inputs[0])
             if len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
                 self._fused_sum = inputs[0] + inputs[1]
 
@@ -80,19 +75,19 @@ class EngineRecorder:
             if self._is_open(site):
                 for index, tensor in enumerate(outputs):
                     part = tensor[..., slice(*site.columns)] if site.columns else tensor
-                    self._values[Key(site.label, 0, f"out{index}")] = _copy(part)
+                    self._values[Key(site.label, 0, f"out{index}")] = copy_of(part)
             return
         if self._is_fused_norm(outputs):
-            self._values[Key(site.label, call, "in")] = _copy(outputs[1])
+            self._values[Key(site.label, call, "in")] = copy_of(outputs[1])
         if outputs:
-            self._values[Key(site.label, call, "out0")] = _copy(outputs[0])
+            self._values[Key(site.label, call, "out0")] = copy_of(outputs[0])
 
     def end_step(self, requests: Tensor, positions: Tensor, logits: Tensor | None, padded_rows: int = 0) -> None:
         """`requests` and `positions` broadcast to the step's rows. An engine may add rows of padding after those."""
         self._device = device_name(positions.device.type)
         tags = tags_of(requests.cpu(), positions.cpu(), len(self._steps), self.rank)
         if logits is not None and self.rank == 0:
-            self._values[LOGITS] = _copy(logits)
+            self._values[LOGITS] = copy_of(logits)
         flat = {key: _flat(tensor, max(padded_rows, len(tags))) for key, tensor in self._values.items()}
         self._steps.append((tags, {key: rows[: len(tags)] for key, rows in flat.items() if rows is not None}))
         self._values = {}

@@ -10,12 +10,11 @@ from torch import Tensor
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.tracing.arena import Arena
 from aria_tiny_lab.tracing.contents import Weight, identity, sample
 from aria_tiny_lab.tracing.decoding import Decoding, Tokens
 from aria_tiny_lab.tracing.hooks import evaluating, watching
 from aria_tiny_lab.tracing.layout import token_axis, tokens_second
-from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, tags_of_batch
+from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, copy_of, tags_of_batch
 from aria_tiny_lab.tracing.sites import Pairing, Site, sites_by_name
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.versions import provenance
@@ -31,15 +30,14 @@ class _Recorder:
     def __init__(self) -> None:
         self.steps: list[dict[Key, Tensor]] = [{}]
         self._copies: dict[int, _Copy] = {}
-        self._arena = Arena()
 
     def _copy(self, tensor: Tensor) -> Tensor:
         """Models and hooks overwrite tensors in place, so keep a copy: one, however many modules see the tensor."""
         if tensor.is_inference():  # it does not count its writes
-            return self._arena.copy(tensor)
+            return copy_of(tensor)
         known = self._copies.get(id(tensor))
         if not known or known.original() is not tensor or known.version != tensor._version:
-            known = _Copy(weakref.ref(tensor), tensor._version, self._arena.copy(tensor))
+            known = _Copy(weakref.ref(tensor), tensor._version, copy_of(tensor))
             self._copies[id(tensor)] = known
         return known.values
 

@@ -37,6 +37,11 @@ class Request:
     sampled: list[int] = field(default_factory=list)  # what an engine chose greedily; the last was never fed back
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    """In main memory. Models, engines and collectives overwrite their tensors in place."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
 def tags_of(requests: Tensor, positions: Tensor, step: int | Tensor, rank: int = 0) -> Tensor:
     """[rows, 4], from arguments that broadcast together."""
     columns = torch.broadcast_tensors(requests, positions, torch.as_tensor(step), torch.as_tensor(rank))

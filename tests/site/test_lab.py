@@ -17,7 +17,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.browser
 TOKEN = "only-for-this-test"
-CURRENT = ".jp-MainAreaWidget.jp-Document:not(.lm-mod-hidden)"
+CURRENT = ".jp-Document:not(.lm-mod-hidden):not([style*='visibility: hidden'])"
 OWN_LINKS = f"{CURRENT} .jp-RenderedMarkdown a:not(.jp-InternalAnchorLink):not([href^='https://'])"
 
 
@@ -69,7 +69,7 @@ def show(page, path):
     if path.endswith(".ipynb"):
         page.locator(CURRENT).get_by_role("link", name="Contents", exact=True).wait_for(state="attached")
     # JupyterLab resolves links after it has drawn them.
-    resolved = "a => a.getAttribute('href').startsWith('#') || a.dataset.commandlinkerArgs"
+    resolved = "a => /^(#|http)/.test(a.getAttribute('href'))"
     page.wait_for_function(f"links => [...document.querySelectorAll(links)].every({resolved})", arg=OWN_LINKS)
 
 

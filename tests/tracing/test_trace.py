@@ -34,16 +34,6 @@ def test_a_saved_trace_comes_back_whole(tmp_path, dtype):
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
 
 
-def test_large_tensors_outlive_their_recorder_and_are_saved_whole(tmp_path):
-    model, ids = small_model(intermediate_size=1100), random_tokens(200, 2, 90)
-    trace = record(model, ids)
-    trace.save(tmp_path / "t")
-    for kept in (trace, Trace.load(tmp_path / "t")):
-        for name in ("gate_proj", "up_proj"):
-            wanted = getattr(model.model.layers[1].mlp, name)(kept.output("model.layers.1.post_attention_layernorm"))
-            assert wanted.nbytes > 2**19 and torch.equal(kept.output(f"model.layers.1.mlp.{name}"), wanted)
-
-
 def test_a_version_1_file_still_opens_and_is_judged_as_before():
     """Recorded from the model beside it, with the MLP's output multiplied by 1.5. Never record it again."""
     report = diagnose(resolve(ROOT / "tests/data/model").load(), Trace.load(ROOT / "tests/data/trace-v1.safetensors"))
