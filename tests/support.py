@@ -98,6 +98,21 @@ def parsed_by_vllm(rank, rendezvous, arguments):
     return {"rms_norm": priority.rms_norm, "fused_add_rms_norm": priority.fused_add_rms_norm}
 
 
+def plant(model, module, rows=None):
+    """In a live engine: make a module's first output wrong, in steps of that many rows if given."""
+
+    def spoil(_, args, output):
+        first = output[0] if isinstance(output, tuple) else output
+        if rows in (None, len(first)):
+            first.mul_(torch.linspace(0.7, 1.3, first.shape[-1]))
+
+    model.planted = model.get_submodule(module).register_forward_hook(spoil)
+
+
+def unplant(model):
+    model.planted.remove()
+
+
 class Unruly:
     """Rank 1 misbehaves on request, while the others wait for it in a collective."""
 

@@ -1,4 +1,4 @@
-"""Name a kernel's arithmetic from the outside: probe it, and see which account gives the same bits."""
+"""Name a kernel's arithmetic from the outside: probe it, and see which hypothesis gives the same bits."""
 
 import itertools
 from dataclasses import dataclass, replace
