@@ -10,7 +10,7 @@ _PACKAGE = "aria_tiny_lab."
 MOVED = {
     "diagnosis.check": ["runs.check"],
     "diagnosis.compare": ["runs.compare"],
-    "diagnosis.logprobs": ["servers.logprobs"],
+    "diagnosis.logprobs": ["servers.logprobs", "servers.evidence"],
     "diagnosis.top5": ["incidents.rms_norm.top5"],
     "engines": [],
     "engines.client": ["servers.client"],

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,9 +43,12 @@ def read_text(path: str | os.PathLike, max_bytes: int) -> str:
 
 def require_writable(folder: Path) -> None:
     """To fail before the work, and not after it. The folder need not exist yet."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise LabError(f"Cannot save into {folder}: {existing} is not a folder that you can write to.")
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=existing) as probe:  # permissions do not tell of a full or read-only disk
+            probe.write(b"-")
+    except OSError as error:
+        raise LabError(f"Cannot save into {folder}: {existing} is not a folder that you can write to.") from error
 
 
 @contextmanager

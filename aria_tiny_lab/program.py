@@ -8,9 +8,15 @@ from functools import wraps
 from typing import NoReturn, ParamSpec
 
 from aria_tiny_lab.errors import LabError, one_line, printable
+from aria_tiny_lab.progress import clear_bars
 
 Arguments = ParamSpec("Arguments")
 _FAILED, _SIGNALLED = 2, 128
+
+
+def _say(message: str) -> None:
+    clear_bars()
+    print("aria-lab:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
 
 
 def reporting_errors(run: Callable[Arguments, int]) -> Callable[Arguments, int]:
@@ -19,13 +25,13 @@ def reporting_errors(run: Callable[Arguments, int]) -> Callable[Arguments, int]:
         try:
             return run(*args, **kwargs)
         except KeyboardInterrupt:
-            print("aria-lab: interrupted.", file=sys.stderr)
+            _say("interrupted.")
             return _SIGNALLED + signal.SIGINT
         except Exception as error:  # Python's own status for a crash is 1, which here means "found a fault"
             if os.environ.get("ARIA_LAB_DEBUG"):
                 raise
             message = str(error) if isinstance(error, LabError) else f"{one_line(error)}\nARIA_LAB_DEBUG=1 shows where."
-            print("aria-lab:", "\n".join(map(printable, message.splitlines())), file=sys.stderr)
+            _say(message)
             return _FAILED
 
     return reporting

@@ -4,8 +4,11 @@ import html
 import sys
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 from tqdm import tqdm
+
+_bars: WeakSet[tqdm] = WeakSet()
 
 
 class _CellOutput:
@@ -30,4 +33,12 @@ def progress(items: Iterable[Any] | None, what: str, **options: Any) -> tqdm:
         options["file"] = _CellOutput()
     if items is None and "total" not in options:
         options["bar_format"] = "{desc}: {elapsed}"
-    return tqdm(items, what, leave=False, **options)
+    bar = tqdm(items, what, leave=False, **options)
+    _bars.add(bar)
+    return bar
+
+
+def clear_bars() -> None:
+    """An error leaves its loop's bar on the screen, where the message would join it."""
+    for bar in list(_bars):
+        bar.close()

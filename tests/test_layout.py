@@ -12,7 +12,11 @@ from aria_tiny_lab import _moved
 
 PACKAGE = ROOT / "aria_tiny_lab"
 FIRST_EDITION = json.loads((ROOT / "tests/book/first_edition_imports.json").read_text())
-DOORS = ["aria_tiny_lab", "aria_tiny_lab.course", *(f"aria_tiny_lab.incidents.{n}" for n in ("aria", "rms_norm", "survey"))]
+DOORS = [
+    "aria_tiny_lab",
+    "aria_tiny_lab.course",
+    *(f"aria_tiny_lab.incidents.{n}" for n in ("aria", "rms_norm", "survey")),
+]
 
 
 def test_all_that_the_first_editions_chapters_import_still_imports():
@@ -35,7 +39,6 @@ def test_an_old_module_gives_the_objects_of_its_new_home(old):
 
 def test_the_first_editions_engine_still_has_its_switch(small_aria):
     import torch
-
     from aria_tiny_lab.engines.lab import LabEngine
 
     with LabEngine() as engine, engine.start(small_aria, 2, torch.float32) as model:

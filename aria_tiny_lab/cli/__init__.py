@@ -6,9 +6,8 @@ from contextlib import redirect_stdout
 from importlib import import_module
 from typing import NoReturn
 
-from aria_tiny_lab.cli.output import deliver
+from aria_tiny_lab.cli.output import deliver, require_room
 from aria_tiny_lab.cli.parser import build_parser
-from aria_tiny_lab.files import require_writable
 from aria_tiny_lab.program import exit_with, reporting_errors
 
 
@@ -16,7 +15,7 @@ from aria_tiny_lab.program import exit_with, reporting_errors
 def run(arguments: list[str] | None = None) -> int:
     options = build_parser().parse_args(arguments, Namespace(stdout=sys.stdout))
     if options.out:
-        require_writable(options.out)
+        require_room(options.out, options.command)
     with redirect_stdout(sys.stderr):  # whatever a library prints, standard output holds the result alone
         module = import_module(f"{__name__}.{options.module}")  # only now, since torch takes seconds to import
         return deliver(getattr(module, options.command)(options), options)

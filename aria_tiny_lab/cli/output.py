@@ -5,16 +5,19 @@ import math
 import os
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aria_tiny_lab.errors import printable
-from aria_tiny_lab.files import atomic_path
+from aria_tiny_lab.errors import LabError, printable
+from aria_tiny_lab.files import atomic_path, require_writable
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+_TABLES = ("table", "rows", "model_rows", "all_seeds")
 
 
 @dataclass
@@ -44,18 +47,35 @@ def _csv_cell(value: object) -> object:
     return value
 
 
-def _save(result: Result, document: str, folder: Path, name: str) -> None:
+def _own_files(folder: Path, command: str) -> list[Path]:
+    """Those that the command may have saved there before."""
+    names = [f"{command}.json", f"{command}.png", *(f"{command}_{table}.csv" for table in _TABLES)]
+    return [folder / name for name in names]
+
+
+def require_room(folder: Path, command: str) -> None:
+    """Fail before the work, and not after it."""
+    require_writable(folder)
+    for path in _own_files(folder, command):
+        if path.is_dir():
+            raise LabError(f"Cannot save into {folder}: {path.name} is a folder there.")
+
+
+def _save(result: Result, document: str, folder: Path, command: str) -> None:
+    """No old file is replaced until every new one is written."""
     from aria_tiny_lab.style import png
 
-    files = {f"{name}.json": f"{document}\n".encode()}
-    for key, frame in result.tables.items():
-        files[f"{name}_{key}.csv"] = frame.map(_csv_cell).to_csv(index=False).encode()
+    files = {f"{command}.json": f"{document}\n".encode()}
+    for name, frame in result.tables.items():
+        files[f"{command}_{name}.csv"] = frame.map(_csv_cell).to_csv(index=False).encode()
     if result.figure:
-        files[f"{name}.png"] = png(result.figure())
+        files[f"{command}.png"] = png(result.figure())
     folder.mkdir(parents=True, exist_ok=True)
-    for file, content in files.items():
-        with atomic_path(folder / file) as partial:
-            partial.write_bytes(content)
+    with ExitStack() as replacements:
+        for name, content in files.items():
+            replacements.enter_context(atomic_path(folder / name)).write_bytes(content)
+    if not result.figure:
+        (folder / f"{command}.png").unlink(missing_ok=True)  # it would show an earlier result
 
 
 def deliver(result: Result, options: Namespace) -> int:

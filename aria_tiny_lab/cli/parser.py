@@ -95,6 +95,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("b", metavar="B", help="the candidate, in the same form")
     add("--text", type=Path, metavar="FILE", help="servers: the text to score (default: eight built-in passages)")
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
-    add("--dtype", choices=DTYPE_NAMES, help="the narrower side's dtype, if known; float32 makes the test sharper")
+    add(
+        "--dtype",
+        choices=DTYPE_NAMES,
+        help="the narrower side's dtype, if known; float32 and float16 make the test sharper",
+    )
     add("--timeout", default="60", metavar="S", help="servers: seconds for each request (default: 60)")
     return parser

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
+from aria_tiny_lab.diagnosis import sums
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
-from aria_tiny_lab.diagnosis.evidence import rms
+from aria_tiny_lab.diagnosis.evidence import FAULT, rms
 from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.dtypes import dtype_name
+from aria_tiny_lab.kernels.casts import mantissa_bits
 from aria_tiny_lab.verdict import Verdict
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
@@ -26,8 +29,27 @@ def hypothesis(test: Hypothesis) -> Hypothesis:
     return test
 
 
+def _from_weights(fault: Fault) -> Cause | None:
+    for sample in fault.weights:
+        if sample.name.rpartition(".")[0] == fault.evidence.point.place and not sample.gap <= t.WEIGHTS_DIFFER:
+            return sample.cause()
+    return None
+
+
+def cause_inside(fault: Fault) -> Cause | None:
+    """For a site inside an engine's block, whose own output may show plainly what the block's does not."""
+    cause = gain(fault) or added_bias(fault) or channel_scale(fault)
+    if cause is None or cause.kind == "dropped bias":
+        return cause
+    return replace(cause, sentence=f"in {fault.evidence.point.place.rpartition('.')[2]}, {cause.sentence}")
+
+
 def cause_of(fault: Fault) -> Cause | None:
-    return next(filter(None, (test(fault) for test in _HYPOTHESES)), None)
+    """What the error looks like, and after that how the module's weights differ, if they do."""
+    fitted, weights = next(filter(None, (test(fault) for test in _HYPOTHESES)), None), _from_weights(fault)
+    if fitted and weights and fitted.kind != weights.kind and Verdict.LOGIC == fitted.verdict == weights.verdict:
+        return replace(fitted, sentence=f"{fitted.sentence} It has {weights.sentence}")
+    return weights or fitted
 
 
 def _times(excess: float) -> str:
@@ -40,15 +62,24 @@ def _span(excess: Tensor) -> str:
     return f"from {_times(excess.min().item())} to {_times(excess.max().item())}"
 
 
+def _is_same_error(predicted: Tensor, found: Tensor) -> bool:
+    """In direction, and roughly in size."""
+    correlation = torch.cosine_similarity(predicted.flatten(), found.flatten(), 0, 1e-30)
+    return bool(correlation > t.SAME_SUM and 1 / 2 < found.norm() / predicted.norm() < 2)
+
+
 def _scales(excess: Tensor) -> dict[str, float]:
     return {"smallest": 1 + excess.min().item(), "largest": 1 + excess.max().item()}
 
 
-def _mantissa_bits(values: Tensor) -> int:
-    """How many of float32's 23 any of the values uses."""
-    words = values.float().cpu().contiguous().view(torch.int32).numpy()
-    used = int(np.bitwise_or.reduce(words, axis=None)) | 1 << 23
-    return 24 - (used & -used).bit_length()
+@hypothesis
+def missing_vocabulary(fault: Fault) -> Cause | None:
+    missing, width = fault.evidence.missing_columns, fault.evidence.point.reference.shape[-1]
+    if not missing:
+        return None
+    return logic_bug(
+        "missing vocabulary", f"{missing} of the vocabulary's {width} logits are missing.", columns=missing
+    )
 
 
 @hypothesis
@@ -119,7 +150,7 @@ def routing(fault: Fault) -> Cause | None:
 @hypothesis
 def truncation(fault: Fault) -> Cause | None:
     e = fault.evidence
-    bits = _mantissa_bits(e.candidate)
+    bits = mantissa_bits(e.candidate)
     if not (e.truncates(2.0**-bits) or e.truncates(e.eps)):
         return None
     sentence = f"truncation: the cast to {bits + 1} significant bits errs toward zero, a bias of {e.gain:+.2%}."
@@ -129,7 +160,7 @@ def truncation(fault: Fault) -> Cause | None:
 @hypothesis
 def coarse_values(fault: Fault) -> Cause | None:
     e = fault.evidence
-    bits, full = _mantissa_bits(e.candidate), _mantissa_bits(e.baseline)
+    bits, full = mantissa_bits(e.candidate), mantissa_bits(e.baseline)
     if bits >= full or e.error >= min(t.FEW_BITS_ERROR * 2.0**-bits, t.MAX_PRECISION_ERROR):
         return None
     sentence = f"too few bits: values keep {bits + 1} significant bits, where the reference keeps {full + 1}."
@@ -137,12 +168,58 @@ def coarse_values(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def only_in_decoding(fault: Fault) -> Cause | None:
-    wrong, decoded = fault.evidence.wrong, fault.decoded
-    if not decoded.any() or wrong[~decoded].any() or wrong[decoded].float().mean() < t.MOST_DECODED_TOKENS:
+def coarse_product(fault: Fault) -> Cause | None:
+    weight, given, e = fault.parameter("weight"), fault.module_input, fault.evidence
+    if weight is None or given is None or weight.shape != (e.exact.shape[-1], given.shape[-1]):
         return None
-    sentence = "dependence on position: the prefill is right, and decoding from the cache is wrong."
-    return narrower_inside(fault) or logic_bug("decoding", sentence)
+    terms = given[: sums.TOKENS, None] * weight[: sums.OUTPUTS]
+    error = (e.candidate - e.exact)[: sums.TOKENS, : sums.OUTPUTS]
+    for dtype, total in sums.coarse_sums(terms):
+        if _is_same_error(total - terms.sum(-1), error):
+            return precision_defect("coarse sum", f"too few bits: the error is that of a running total in {dtype}.")
+    return None
+
+
+@hypothesis
+def coarse_statistic(fault: Fault) -> Cause | None:
+    """A running total of squares loses its later terms, so the norm scales every token up."""
+    excess = fault.fit(fault.exact, -1)
+    if excess is None or fault.module_input is None or not fault.evidence.point.is_norm:
+        return None
+    squares = fault.module_input[: sums.TOKENS].square()
+    for dtype, total in sums.coarse_sums(squares):
+        predicted, found = (squares.sum(-1) / total).sqrt() - 1, excess[: sums.TOKENS, 0]
+        if _is_same_error(predicted, found) and _is_same_error(predicted - predicted.mean(), found - found.mean()):
+            sentence = f"too few bits in the norm's statistic: it is summed in {dtype}, a scale {_span(excess)}."
+            return precision_defect("coarse sum", sentence, **_scales(excess))
+    return None
+
+
+@hypothesis
+def embedding_as_head(fault: Fault) -> Cause | None:
+    if fault.module is None or fault.module is not fault.reference.get_output_embeddings():
+        return None
+    embedding, given = fault.parameter("weight", fault.reference.get_input_embeddings()), fault.module_input
+    if embedding is None or given is None or embedding.shape != (fault.exact.shape[-1], given.shape[-1]):
+        return None
+    if not fault.is_explained_by(fault.scaled(given @ embedding.T) - fault.exact):
+        return None
+    return logic_bug("tied head", "the embedding ran in place of the head, as if the two were tied.")
+
+
+@hypothesis
+def only_in_decoding(fault: Fault) -> Cause | None:
+    e, decoded = fault.evidence, fault.decoded
+    if not decoded.any() or not fault.prefill_is_right:
+        return None
+    late = replace(fault, evidence=e.among(decoded))
+    excess = late.fit(late.exact)
+    if excess is None and e.wrong[decoded].float().mean() < t.MOST_DECODED_TOKENS:
+        return None
+    sentence = "dependence on position: the prefill is right, and decoding from the cache is wrong"
+    if excess is not None:
+        return logic_bug("decoding", f"{sentence}, by a gain of {_times(excess.item())}.", factor=1 + excess.item())
+    return narrower_inside(fault) or logic_bug("decoding", f"{sentence}.")
 
 
 @hypothesis
@@ -181,7 +258,28 @@ def added_bias(fault: Fault) -> Cause | None:
     bias = fault.fit(1 / fault.evidence.size[:, None], 0)
     if bias is None or len(fault.exact) < t.TOKENS_FOR_A_FIT:
         return None
-    return logic_bug("bias", f"an added bias: the same vector, of rms {rms(bias):.3g}, on every token.", rms=rms(bias))
+    sentence = f"an added bias: the same vector, of rms {rms(bias):.3g}, on every token."
+    own = fault.parameter("bias")
+    if own is not None and own.shape == bias.shape[1:] and fault.is_explained_by(fault.scaled(-own[None])):
+        return logic_bug("dropped bias", f"a dropped bias: {fault.evidence.point.place}.bias is never added.")
+    return logic_bug("bias", sentence, rms=rms(bias))
+
+
+@hypothesis
+def gain_in_some_tokens(fault: Fault) -> Cause | None:
+    e = fault.evidence
+    if e.stretch is None:
+        return None
+    affected = e.gains / e.gains[e.stretch].mean() > 1 / 2
+    if affected.all() or not affected.any():
+        return None
+    part, rest = replace(fault, evidence=e.among(affected)), e.among(~affected)
+    excess = part.fit(part.exact)
+    if excess is None or rest.status == FAULT:
+        return None
+    first = f"sequence {e.request[affected][0]}, position {e.position[affected][0]}"
+    sentence = f"a gain of {_times(excess.item())} in {affected.sum()} of the {len(affected)} tokens, from {first}."
+    return logic_bug("gain", sentence, factor=1 + excess.item(), tokens=int(affected.sum()))
 
 
 @hypothesis
@@ -251,7 +349,7 @@ def narrower_inside(fault: Fault) -> Cause | None:
         eps = torch.finfo(dtype).eps
         if eps <= e.eps or not least * eps < e.error < most * eps:
             continue
-        its_error = fault.scaled(e.pick(fault.run_in(dtype)) - e.exact).nan_to_num(0, 0, 0)
+        its_error = fault.scaled(fault.run_in(dtype) - e.exact).nan_to_num(0, 0, 0)
         correlation = torch.cosine_similarity(its_error.flatten(), fault.error.flatten(), 0, 1e-30).item()
         if correlation > max(t.CORRELATES, t.CORRELATION_SIGMAS / its_error.numel() ** 0.5):
             sentence = f"too few bits: the error correlates {correlation:.2f} with that of a {dtype_name(dtype)} run."
@@ -271,15 +369,37 @@ def evenly_spaced_levels(fault: Fault) -> Cause | None:
     return precision_defect("too few bits", sentence)
 
 
+def _attention_misfit(fault: Fault, output: Tensor) -> float:
+    """How far the candidate's attention is from that output."""
+    assert fault.attention
+    expected, candidate = fault.evidence.pick(output), fault.evidence.pick(fault.attention.candidate)
+    return rms(vector_norm(candidate - expected, dim=-1) / vector_norm(expected, dim=-1).clamp_min(1e-15))
+
+
+def _explains_attention(fault: Fault, output: Tensor) -> bool:
+    assert fault.attention
+    error = _attention_misfit(fault, fault.attention.with_scale(1))
+    allowed = min(max(t.FIT_FLOORS * fault.evidence.floor, t.SCALE_FIT_SHARE * error), error / 2)
+    return _attention_misfit(fault, output) < allowed
+
+
 @hypothesis
-def other_weights(fault: Fault) -> Cause | None:
-    for name, gap in fault.weight_gaps.items():
-        if gap > t.WEIGHTS_DIFFER and fault.evidence.point.place in (name.rpartition(".")[0], name):
-            finding = f"sampled values of {name} differ from the reference's by {gap:.2%}."
-            if gap < t.COARSE_WEIGHTS:
-                return precision_defect("too few bits", f"too few bits: {finding}", gap=gap)
-            return logic_bug("other weights", f"other weights: {finding}", gap=gap)
-    return None
+def kv_heads_tiled(fault: Fault) -> Cause | None:
+    output = fault.attention.with_tiled_kv_heads() if fault.attention else None
+    if output is None or not _explains_attention(fault, output):
+        return None
+    return logic_bug("KV repeat", "a wrong GQA repeat: KV heads are tiled (0, 1, 0, 1) and not grouped (0, 0, 1, 1).")
+
+
+@hypothesis
+def softmax_scale(fault: Fault) -> Cause | None:
+    if fault.attention is None:
+        return None
+    factor = fault.attention.best_scale(partial(_attention_misfit, fault))
+    if not _explains_attention(fault, fault.attention.with_scale(factor)):
+        return None
+    sentence = f"a wrong softmax scale: attention's scores are {_times(factor - 1)} times what they should be."
+    return logic_bug("softmax scale", sentence, factor=factor)
 
 
 @hypothesis

@@ -2,26 +2,29 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import pandas as pd
 
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.cause import Cause
-from aria_tiny_lab.diagnosis.causes import cause_of
+from aria_tiny_lab.diagnosis.causes import cause_inside, cause_of
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.diagnosis.forcing import OTHER_SHAPE
 from aria_tiny_lab.diagnosis.inside import site_inside
 from aria_tiny_lab.diagnosis.judge import Judge
-from aria_tiny_lab.diagnosis.replay import Pass, replay, value_in
+from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
-from aria_tiny_lab.diagnosis.same_model import require_same_model, weight_gaps
-from aria_tiny_lab.diagnosis.schedule import coverage_of, prompt_lengths, wrong_sample
+from aria_tiny_lab.diagnosis.same_model import require_same_model
+from aria_tiny_lab.diagnosis.schedule import coverage_of, wrong_sample
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.verdict import Verdict
+
+# Causes that say only where a fault shows. What its own site shows is more telling.
+_SYMPTOMS = ("position", "bias")
 
 
 def _percent(share: float) -> str:
@@ -44,21 +47,22 @@ def _what_was_compared(trace: Trace, table: pd.DataFrame, coverage: Coverage) ->
 
 
 def _sensitivity(table: pd.DataFrame) -> str:
-    table = table.dropna(subset="gain_limit")
-    noisiest = table.loc[table["floor"].idxmax()]
+    """benchmarks/sensitivity.py holds it to its word."""
     return (
-        f"In a typical module it would have seen a gain of {_percent(table['gain_limit'].median())}, "
-        f"or any other error of {_percent(t.TOO_LARGE * table['floor'].median())}; "
-        f"at {noisiest['place']}, the noisiest, {_percent(t.TOO_LARGE * noisiest['floor'])}."
+        f"Anywhere, even in one token, it would have seen a gain of {_percent(table['token_gain_limit'].max())}, "
+        f"or any other error of {_percent(table['token_error_limit'].max())}. In all the tokens of a typical module, "
+        f"{_percent(table['gain_limit'].median())} and {_percent(t.TOO_LARGE * table['floor'].median())} are enough."
     )
 
 
-def _doubts(table: pd.DataFrame) -> list[str]:
+def _doubts(table: pd.DataFrame, coverage: Coverage) -> list[str]:
     doubts = [
         f"At {row.place} the error is {_percent(row.error)} and the noise floor {_percent(row.floor)}: "
         "too close to call. Record more tokens, or in float32."
         for row in table[table["status"] == DOUBTFUL].head(1).itertuples()
     ]
+    if OTHER_SHAPE in coverage.dropped.values():
+        doubts.append("Some of the trace could not be compared. Check that both models have the same config.")
     if table["gain_limit"].count() < t.ENOUGH_VALUES:
         doubts.append("Too few of the trace's modules could be paired with the reference's.")
     return doubts
@@ -66,7 +70,10 @@ def _doubts(table: pd.DataFrame) -> list[str]:
 
 def _size_of_fault(evidence: Evidence, table: pd.DataFrame) -> str:
     subject = "The logits are" if evidence.point.what == "logits" else f"The {evidence.point.what} is"
-    size = f"off by {_percent(evidence.error)}" if math.isfinite(evidence.error) else "not finite"
+    size = f"off by {_percent(evidence.error)}"
+    if not math.isfinite(evidence.error):
+        first = evidence.errors.isfinite().int().argmin()
+        size = f"not finite, first at sequence {evidence.request[first]}, position {evidence.position[first]}"
     places = table.loc[table["status"] == FAULT, "place"].nunique()
     return f"{subject} {size}, where rounding gives {_percent(evidence.floor)}. Faulty places in all: {places}."
 
@@ -78,21 +85,23 @@ def _blame(report: Report, location: str, cause: Cause | None) -> None:
         report.cause_kind, report.cause_numbers = cause.kind, cause.numbers
 
 
-def _explain(report: Report, reference: Model, trace: Trace, evidence: Evidence) -> None:
-    point = evidence.point
-    decoded = evidence.position >= prompt_lengths(trace).to(evidence.request.device)[evidence.request]
-    cause = cause_of(
-        Fault(evidence, decoded, weight_gaps(reference, trace), partial(value_in, reference, trace, point))
-    )
-    _blame(report, point.place, cause)
+def _explain(report: Report, fault: Fault) -> None:
+    point, cause = fault.evidence.point, cause_of(fault)
+    site = point.place
     if not point.forced:  # an engine's block
-        report.site = site_inside(reference, trace, point, cause.branch if cause else None)
-    report.notes.insert(0, _size_of_fault(evidence, report.table))
+        site, inner = site_inside(fault.reference, fault.trace, point, cause.branch if cause else None)
+        if inner and (cause is None or cause.kind in _SYMPTOMS):
+            cause = cause_inside(replace(fault, evidence=inner)) or cause
+    _blame(report, point.place, cause)
+    report.site = site
+    report.notes.insert(0, _size_of_fault(fault.evidence, report.table))
+    if point.between and point.place in dict(fault.reference.named_modules()):
+        report.notes.insert(1, "The fault is in the code between {} and {}.".format(*point.between))
 
 
 def diagnose(reference: Model, trace: Trace) -> Report:
     """Judge a trace against the trusted transformers model, which is left as it was found."""
-    require_same_model(reference, trace)
+    weights = require_same_model(reference, trace)
     judge = Judge(trace)
     replay(reference, trace, Pass.BASELINE, judge.keep_baseline)
     dropped = replay(reference, trace, Pass.EXACT, judge.judge).dropped
@@ -101,9 +110,12 @@ def diagnose(reference: Model, trace: Trace) -> Report:
     notes = _what_was_compared(trace, table, coverage)
     report = Report(Verdict.NOISE, None, None, notes, table, dict(trace.provenance), coverage=coverage)
 
-    bad_sample, doubts = wrong_sample(trace), _doubts(table)
+    bad_sample, doubts = wrong_sample(trace), _doubts(table, coverage)
     if judge.first_fault:
-        _explain(report, reference, trace, judge.first_fault)
+        evidence = judge.first_in_prefill or judge.first_fault  # the prefill ran first
+        _explain(report, Fault(evidence, reference, trace, weights, prefill_is_right=not judge.first_in_prefill))
+        if evidence is not judge.first_fault:
+            report.notes.insert(1, f"There is another fault, only in decoding, at {judge.first_fault.point.place}.")
     elif bad_sample:
         _blame(report, "sampler", bad_sample)
     elif doubts:

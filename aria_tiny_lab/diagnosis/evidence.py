@@ -5,6 +5,7 @@ relative and taken token by token, so that one token with huge activations canno
 """
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
+from aria_tiny_lab.diagnosis import stretches
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.forcing import Point
 
@@ -53,9 +55,11 @@ class Evidence:
         self, point: Point, baseline: Tensor, baseline_scores: dict[int, Tensor], mask: Tensor, rank_gap: float = 0.0
     ) -> None:
         self.point, self.rank_gap = point, rank_gap
+        self._given = baseline, baseline_scores, mask
         self._choose_tokens(baseline_scores, mask)
         width = min(point.reference.shape[-1], point.candidate.shape[-1])
         self.padding = self.pick(point.candidate[..., width:])  # logits beyond the reference's vocabulary
+        self.missing_columns = point.reference.shape[-1] - width
         self.exact = self.pick(point.reference[..., :width])
         self.candidate = self.pick(point.candidate[..., :width])
         self.baseline = self.pick(baseline[..., :width])
@@ -75,6 +79,12 @@ class Evidence:
 
     def _choose_tokens(self, baseline_scores: dict[int, Tensor], mask: Tensor) -> None:
         tied, closest = _margins(self.point, baseline_scores)
+        if tied.any() and self.point.reference.shape == self.point.candidate.shape:
+            reference, candidate = self.point.reference.float(), self.point.candidate.float()
+            size = vector_norm(reference, dim=-1)
+            tied &= vector_norm(candidate - reference, dim=-1) <= t.BEYOND_A_FLIP * size.clamp_min(
+                size.median() + 1e-15
+            )
         real = mask.to(tied.device).bool()
         if len(real) != len(tied):  # one row serves the whole batch
             real = real.any(0, keepdim=True)
@@ -86,6 +96,17 @@ class Evidence:
         self.request, self.position = self.judged.nonzero().unbind(1)
         self.depth = depth[self.judged]  # the position, not counting padding
         self.margins = closest[self.judged]
+
+    def among(self, tokens: Tensor) -> "Evidence":
+        """The evidence of some of the judged tokens alone."""
+        present = torch.zeros_like(self.judged)
+        present[self.request[tokens], self.position[tokens]] = True
+        return Evidence(replace(self.point, present=present), *self._given, self.rank_gap)
+
+    def keep(self) -> None:
+        """Copy the reference's tensors, which the rest of its pass may overwrite."""
+        self.point = replace(self.point, reference=self.point.reference.clone())
+        self.exact = self.exact.clone()
 
     def pick(self, tensor: Tensor) -> Tensor:
         return tensor.flatten(0, 1) if self.judged.all() else tensor[self.judged]
@@ -112,7 +133,8 @@ class Evidence:
         if self.candidate.dtype != self.baseline.dtype or not torch.equal(self.candidate, self.baseline):
             noise = self._against_exact(self.baseline)
         self.floors = noise.sizes.nan_to_num(0, 0, 0).clamp_min(t.ONE_CAST * self.eps)
-        self.baseline_gain = noise.gains.nan_to_num(0, 0, 0).mean().item()
+        self.baseline_gains = noise.gains.nan_to_num(0, 0, 0)
+        self.baseline_gain = self.baseline_gains.mean().item()
         self.baseline_offset = noise.offset.nan_to_num(0, 0, 0).item()
 
     @cached_property
@@ -132,6 +154,34 @@ class Evidence:
             return too_large
         harmless = t.ROUNDED_CONSTANT * self.eps + t.BASELINE_GAIN * abs(self.baseline_gain)
         return min(harmless + self._gain_noise, too_large)
+
+    @cached_property
+    def _token_floors(self) -> Tensor:
+        return self.floors.clamp_min(self.floor)
+
+    @cached_property
+    def _gain_by_chance(self) -> Tensor:
+        """How far rounding can take each single token's gain."""
+        spread = self.baseline_gains.std(correction=0).item()
+        share_of_floor = max(spread / self.floor, self.exact.shape[-1] ** -0.5)
+        return t.TOKEN_GAIN * self.eps + t.TOKEN_GAIN_SIGMAS * share_of_floor * self._token_floors
+
+    @cached_property
+    def token_limits(self) -> tuple[float, float]:
+        """The gain, and the error of any kind, that would be seen in whichever single token hides them best."""
+        error_limits = t.OUTLIER * self._token_floors
+        gain_limits = stretches.gain_limits(self.baseline_gains, self._gain_by_chance, self.eps, 1)
+        return gain_limits.minimum(error_limits).max().item(), error_limits.max().item()
+
+    @cached_property
+    def stretch(self) -> Tensor | None:
+        """Some tokens in a row that are wrong together, however right the others are."""
+        if self.is_choice or not self.errors.isfinite().all():
+            return None
+        stretch = stretches.too_large(self.errors, self._token_floors)
+        if stretch is None and self.gains.abs().max() > t.ROUNDED_CONSTANT * self.eps:
+            return stretches.leaning(self.gains, self.baseline_gains, self._gain_by_chance, self.eps)
+        return stretch
 
     @cached_property
     def wrong(self) -> Tensor:
@@ -166,7 +216,7 @@ class Evidence:
 
     def _is_too_large(self) -> bool:
         within_noise = max(self.error, self.rank_gap) <= t.TOO_LARGE * self.floor  # false for NaN
-        has_outlier = (self.errors > t.OUTLIER * self.floors.clamp_min(self.floor)).any()
+        has_outlier = (self.errors > t.OUTLIER * self._token_floors).any()
         return not within_noise or bool(has_outlier)
 
     def _has_offset(self) -> bool:
@@ -179,11 +229,16 @@ class Evidence:
             return NOISE
         if not self.is_choice and not self.size.isfinite().all():
             return DOUBTFUL  # the reference itself is not finite
-        if self._is_too_large() or self.has_live_padding:
+        if self._is_too_large() or self.has_live_padding or self.missing_columns:
             return FAULT
         if self.is_choice:
             return NOISE
-        if abs(self.gain) > self.gain_limit or self.truncates(self.eps) or self._has_offset():
+        if (
+            abs(self.gain) > self.gain_limit
+            or self.truncates(self.eps)
+            or self._has_offset()
+            or self.stretch is not None
+        ):
             return FAULT
         could_hide_anything = t.TOO_LARGE * self.floor > 1
         return DOUBTFUL if self.error > t.DOUBTFUL * self.floor or could_hide_anything else NOISE

@@ -1,6 +1,5 @@
 """The first fault of a trace, with the means to test a hypothesis about its error."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +8,13 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aria_tiny_lab.diagnosis import thresholds as t
+from aria_tiny_lab.diagnosis.attention import Attention, attention_at
 from aria_tiny_lab.diagnosis.evidence import Evidence, rms
+from aria_tiny_lab.diagnosis.replay import Pass, replay_until
+from aria_tiny_lab.diagnosis.schedule import decoded_tokens
+from aria_tiny_lab.diagnosis.weights import WeightSample
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.trace import Trace
 
 
 @dataclass
@@ -17,9 +22,39 @@ class Fault:
     """`exact` and `error` are [tokens, width], with every token scaled so that its exact value has length 1."""
 
     evidence: Evidence
-    decoded: Tensor  # [tokens]: which came after their prompt
-    weight_gaps: dict[str, float]  # how far each weight's sample is from the reference's
-    run_in: Callable[[torch.dtype], Tensor]  # the value of a sound run in that dtype, [batch, tokens, width]
+    reference: Model
+    trace: Trace
+    weights: list[WeightSample]
+    prefill_is_right: bool  # in every module
+
+    @cached_property
+    def decoded(self) -> Tensor:
+        return decoded_tokens(self.trace, self.evidence)
+
+    @cached_property
+    def module(self) -> torch.nn.Module | None:
+        """The reference's module whose output this is."""
+        point = self.evidence.point
+        return None if point.between else dict(self.reference.named_modules()).get(point.place)
+
+    @cached_property
+    def module_input(self) -> Tensor | None:
+        """[tokens, width], in the exact dtype."""
+        given = self.evidence.point.module_input
+        return None if given is None else self.evidence.pick(given).to(self.exact.dtype)
+
+    @cached_property
+    def attention(self) -> Attention | None:
+        return attention_at(self.reference, self.trace, self.evidence.point)
+
+    def run_in(self, dtype: torch.dtype) -> Tensor:
+        """What a sound run in that dtype gives, [tokens, width]."""
+        return self.evidence.pick(replay_until(self.reference, self.trace, Pass.BASELINE, self.evidence.point, dtype))
+
+    def parameter(self, name: str, module: torch.nn.Module | None = None) -> Tensor | None:
+        """Of the faulty module unless another is given, as the candidate stores it, in the exact dtype."""
+        tensor = getattr(self.module if module is None else module, name, None)
+        return tensor.detach().to(self.trace.dtype).to(self.exact.dtype) if isinstance(tensor, Tensor) else None
 
     def scaled(self, values: Tensor) -> Tensor:
         return values / self.evidence.size[:, None]

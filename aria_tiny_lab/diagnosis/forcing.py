@@ -21,6 +21,7 @@ from aria_tiny_lab.tracing.sites import Role, Site, sites_by_name, sites_by_role
 from aria_tiny_lab.tracing.trace import Trace
 
 STREAM = "the residual stream"
+OTHER_SHAPE = "the shapes differ from the reference's"
 _UNPAIRED = "the engine's modules differ, so they are judged through what follows them"
 _LAYER = re.compile(r".*?\.\d+(?=\.|$)")  # "model.layers.3", at the start of a module's name
 
@@ -45,8 +46,14 @@ class Point:
     present: Tensor | None = None  # [batch, tokens]: which tokens the candidate computed, if not all
     branches: dict[str, Tensor] = field(default_factory=dict)  # values that may have been added up to give it
     choices: list[Choice] = field(default_factory=list)  # those that it depends on
-    norm_input: Tensor | None = None  # set when the value is a norm's output
+    module_input: Tensor | None = None  # set when the value is a module's output
+    is_norm: bool = False
     forced: bool = True
+    between: tuple[str, str] | None = None  # two modules, if the value was made by the code between them
+
+    @property
+    def norm_input(self) -> Tensor | None:
+        return self.module_input if self.is_norm else None
 
 
 class _Recorded(NamedTuple):
@@ -76,6 +83,7 @@ class Forcing:
         self._frames = [_Frame("")]
         self._choices: list[Choice] = []
         self._top_k_calls = 0
+        self._previous = ""  # the module that finished last
         self._last_forced: tuple[Tensor, int, int] | None = None  # the tensor, its version, and its source's address
 
     def on_top_k(self, scores: Tensor, k: int) -> None:
@@ -87,7 +95,10 @@ class Forcing:
     def compare_logits(self, head: str, logits: Tensor) -> None:
         """The two may differ in width."""
         self._frames = [_Frame("")]
-        self._compare(self._read(LOGITS), head, "logits", logits)
+        point = self._point(self._read(LOGITS), head, "logits", logits)
+        if point:
+            point.module_input = self._by_token(self._last_forced[0]) if self._last_forced else None
+            self.observe(point)
 
     def _by_token(self, tensor: Tensor) -> Tensor | None:
         return by_token(tensor, self._batch, self._tokens)
@@ -102,7 +113,7 @@ class Forcing:
         candidate = recorded.values
         if candidate.numel() == reference.numel() and candidate.is_floating_point() == reference.is_floating_point():
             return recorded
-        self.dropped[key.label] = f"the shape is {list(candidate.shape)}, and the reference's {list(reference.shape)}"
+        self.dropped[key.label] = OTHER_SHAPE
         return None
 
     def _was_handed_on(self, recorded: _Recorded, reference: Tensor) -> bool:
@@ -120,24 +131,32 @@ class Forcing:
                 branches[name] = rows
         return branches
 
-    def _compare(
-        self,
-        recorded: _Recorded,
-        place: str,
-        what: str,
-        reference: Tensor,
-        norm_input: Tensor | None = None,
-        forced: bool = True,
-    ) -> None:
+    def _point(self, recorded: _Recorded, place: str, what: str, reference: Tensor) -> Point | None:
         if self._was_handed_on(recorded, reference):
-            return
+            return None
         expected = self._by_token(reference)
         candidate = self._by_token(recorded.values.to(reference.device).reshape(*reference.shape[:-1], -1))
         assert expected is not None and candidate is not None
-        point = Point(recorded.key, place, what, expected, candidate, recorded.present, forced=forced)
+        point = Point(recorded.key, place, what, expected, candidate, recorded.present)
         point.branches, point.choices = self._branches_like(expected), list(self._choices)
-        point.norm_input = None if norm_input is None else self._by_token(norm_input)
-        self.observe(point)
+        return point
+
+    def _compare_input(self, recorded: _Recorded, site: Site, parent: str, reference: Tensor) -> None:
+        """A wrong input is the fault of the code that ran before the module, which is its parent's."""
+        between = self._previous or "the input", site.module
+        place = parent or "the code between {} and {}".format(*between)
+        if point := self._point(recorded, place, f"input of {site.module}", reference):
+            point.between = between
+            self.observe(point)
+
+    def _compare_output(
+        self, recorded: _Recorded, site: Site, reference: Tensor, what: str = "output", forced: bool = True
+    ) -> None:
+        if point := self._point(recorded, site.module, what, reference):
+            given = self._frames[-1].branches.get(STREAM)
+            point.module_input = None if given is None else self._by_token(given)
+            point.is_norm, point.forced = site.role == Role.NORM, forced
+            self.observe(point)
 
     def _force(self, recorded: _Recorded, reference: Tensor) -> Tensor:
         forced = recorded.values.to(reference.device, reference.dtype, copy=True)
@@ -159,11 +178,9 @@ class Forcing:
 
     def _close(self, site: Site, outputs: list[Tensor]) -> None:
         self._frames.pop()
+        self._previous = site.module
         if outputs and outputs[0].is_floating_point():
             self._frames[-1].branches[site.module.rpartition(".")[2]] = outputs[0]
-
-    def _norm_input(self, site: Site) -> Tensor | None:
-        return self._frames[-1].branches.get(STREAM) if site.role == Role.NORM else None
 
 
 class ModuleForcing(Forcing):
@@ -181,9 +198,7 @@ class ModuleForcing(Forcing):
         if recorded is None:
             self._open(site, inputs[0], inputs[0])
             return None
-        parent = self._frames[-1].module
-        place = parent if _LAYER.match(parent) else site.module
-        self._compare(recorded, place, f"input of {site.module}", inputs[0])
+        self._compare_input(recorded, site, self._frames[-1].module, inputs[0])
         forced = self._force(recorded, inputs[0])
         self._open(site, inputs[0], forced)
         return forced
@@ -200,8 +215,7 @@ class ModuleForcing(Forcing):
             if index in routing:  # a router may list its experts in any order
                 reference = reference.gather(-1, outputs[routing[0]].argsort())
                 recorded = recorded._replace(values=recorded.values.gather(-1, found[routing[0]].values.argsort()))
-            what = f"output {index}" if index else "output"
-            self._compare(recorded, site.module, what, reference, self._norm_input(site))
+            self._compare_output(recorded, site, reference, f"output {index}" if index else "output")
             forced[index] = self._force(found[index], outputs[index])
         if routing or (found and site.role == Role.NORM):
             self._choices.clear()
@@ -226,7 +240,6 @@ class StreamForcing(Forcing):
 
     def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
         super().__init__(trace, observe)
-        self._previous = ""  # the module that finished last
         self._residuals: dict[str, Tensor] = {}  # for blocks that are handed the stream, to add it themselves
         sites = sites_by_role(model)
         in_reference = Counter(site.label for site in sites)
@@ -246,7 +259,7 @@ class StreamForcing(Forcing):
             self._open(site, stream, stream)
             return None
         layer = _LAYER.match(self._previous)
-        self._compare(recorded, layer[0] if layer else site.module, f"input of {site.module}", stream)
+        self._compare_input(recorded, site, layer[0] if layer else self._previous.rpartition(".")[0], stream)
         stream.copy_(self._force(recorded, stream))
         self._frames[-1].branches = {STREAM: stream.clone()}
         self._open(site, stream, stream)
@@ -256,13 +269,12 @@ class StreamForcing(Forcing):
         recorded = self._recorded(Key(site.label, call, "out0"), outputs[0]) if outputs else None
         forced = None
         if recorded and site.role == Role.NORM:
-            self._compare(recorded, site.module, "output", outputs[0], self._norm_input(site))
+            self._compare_output(recorded, site, outputs[0])
             forced = [self._force(recorded, outputs[0]), *outputs[1:]]
             self._choices.clear()
         elif recorded:
-            self._compare(recorded, site.module, "output", self._as_cut(site, outputs[0], recorded), forced=False)
+            self._compare_output(recorded, site, self._as_cut(site, outputs[0], recorded), forced=False)
         self._close(site, forced or outputs)
-        self._previous = site.module
         return forced
 
     def _as_cut(self, site: Site, output: Tensor, recorded: _Recorded) -> Tensor:

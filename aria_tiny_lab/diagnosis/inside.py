@@ -7,6 +7,7 @@ changes a verdict. Where the two models are built too differently to tell, the p
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
 from aria_tiny_lab.diagnosis.forcing import Point
-from aria_tiny_lab.diagnosis.replay import Pass, Stop, Uncast, replay
+from aria_tiny_lab.diagnosis.replay import Pass, Uncast, replay_until
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.hooks import watching
 from aria_tiny_lab.tracing.inner_sites import ATTENTION_KERNEL, ROTARY, ROUTER, inner_label
@@ -90,26 +91,33 @@ def _joined(trace: Trace, site: Site, key: Key, width: int) -> Tensor | None:
     return torch.cat(shards[::copies], -1)
 
 
+def attention_output(trace: Trace, block: Point, width: int) -> Tensor | None:
+    """What an engine's attention kernel gave, which is the input of the block's row-parallel layer."""
+    for site in trace.sites:
+        is_row_parallel = site.input_join == Join.CONCATENATE != site.output_join
+        if is_row_parallel and site.label.startswith(f"{block.key.label}/"):
+            key = Key(site.label, 0, "in")
+            return _joined(trace, site, key, width) if key in trace.rows else None
+    return None
+
+
 class _Inside:
     def __init__(self, reference: Model, trace: Trace, fault: Point) -> None:
         self.trace, self.fault = trace, fault
+        self.wrong_outputs: dict[str, Evidence] = {}
         self.block = Site(fault.key.label, fault.place, Role.MODULE)
         self.baseline = self._collect(reference, Pass.BASELINE)
         self.exact = self._collect(reference, Pass.EXACT)
 
     def _collect(self, reference: Model, kind: Pass) -> dict[Key, Tensor]:
-        def stop_after_the_block(point: Point) -> None:
-            if point.key == self.fault.key:
-                raise Stop
-
         collector = _Collector(self.trace)
         with _watching_inside(reference, self.block, collector) as self.names:
-            replay(reference, self.trace, kind, stop_after_the_block)
+            replay_until(reference, self.trace, kind, self.fault)
         return collector.values
 
-    def _differs(self, key: Key, exact: Tensor, candidate: Tensor, baseline: Tensor) -> bool:
-        point = Point(key, self.fault.place, key.part, exact, candidate, self.fault.present)
-        return Evidence(point, baseline, {}, self.trace.attention_mask).status == FAULT
+    def _evidence(self, key: Key, exact: Tensor, candidate: Tensor, baseline: Tensor) -> Evidence:
+        point = Point(key, self.names[key.label], "output", exact, candidate, self.fault.present)
+        return Evidence(point, baseline, {}, self.trace.attention_mask)
 
     def is_right(self, site: Site, key: Key) -> bool | None:
         """None if it cannot be told."""
@@ -120,21 +128,30 @@ class _Inside:
         if candidate is None:
             return None
         values = exact, candidate.to(exact.device), self.baseline[key]
-        if not self._differs(key, *values):
+        evidence = self._evidence(key, *values)
+        if evidence.status != FAULT:
             return True
-        is_only_reordered = not self._differs(key, *(each.sort().values for each in values))
-        return None if is_only_reordered else False
+        if self._evidence(key, *(each.sort().values for each in values)).status != FAULT:
+            return None  # the same values in another order, which an engine is free to choose
+        if key.part.startswith("out"):
+            self.wrong_outputs.setdefault(site.label, evidence)
+        return False
 
     def findings(self) -> Iterator[tuple[Site, list[bool | None], list[bool | None]]]:
         """Each site in the order of execution, with whether each input and each output is right."""
         sites = {site.label: site for site in self.trace.sites if site.label.startswith(f"{self.block.label}/")}
-        for label in dict.fromkeys(key.label for key in self.trace.rows if key.label in sites):
+        for label in dict.fromkeys(key.label for key in self.trace.rows if key.label in sites and key.part == "out0"):
             right = {key.part: self.is_right(sites[label], key) for key in self.trace.rows if key.label == label}
             inputs = [value for part, value in right.items() if part.startswith("in")]
             yield sites[label], inputs, [value for part, value in right.items() if part.startswith("out")]
 
 
-def site_inside(reference: Model, trace: Trace, fault: Point, branch: str | None) -> str:
+class Located(NamedTuple):
+    site: str
+    evidence: Evidence | None = None  # of that site's own output
+
+
+def site_inside(reference: Model, trace: Trace, fault: Point, branch: str | None) -> Located:
     """`fault` is a block's output. `branch` is the part of it that the cause names, if it names one."""
     parts = dict(reference.get_submodule(fault.place).named_children())
     all_right, saw_router = True, False
@@ -142,11 +159,11 @@ def site_inside(reference: Model, trace: Trace, fault: Point, branch: str | None
         inside = _Inside(reference, trace, fault)
         for site, inputs, outputs in inside.findings():
             if all(inputs) and False in outputs:
-                return inside.names[site.label]
+                return Located(inside.names[site.label], inside.wrong_outputs[site.label])
             all_right &= False not in inputs + outputs
             saw_router |= site.label.endswith(f"/{ROUTER}") and all(outputs)
     if branch in parts:
-        return f"{fault.place}.{branch}"
+        return Located(f"{fault.place}.{branch}")
     if all_right and saw_router and "experts" in parts:  # in an engine, they also make the top-k choice
-        return f"{fault.place}.experts"
-    return fault.place
+        return Located(f"{fault.place}.experts")
+    return Located(fault.place)

@@ -10,6 +10,7 @@ from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
 from aria_tiny_lab.diagnosis.forcing import Point
 from aria_tiny_lab.diagnosis.report import Row
+from aria_tiny_lab.diagnosis.schedule import decoded_tokens
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.trace import Trace
 
@@ -27,6 +28,8 @@ def _row(evidence: Evidence) -> Row:
         "gain_limit": evidence.gain_limit if has_gain else math.nan,
         "tied_tokens": evidence.tied_tokens,
         "status": evidence.status,
+        "token_gain_limit": evidence.token_limits[0] if has_gain else math.nan,
+        "token_error_limit": evidence.token_limits[1] if has_gain else math.nan,
     }
 
 
@@ -42,6 +45,7 @@ class Judge:
         self.trace = trace
         self.rows: list[Row] = []
         self.first_fault: Evidence | None = None
+        self.first_in_prefill: Evidence | None = None  # one that the prompts' own tokens show
         self._baselines: dict[Key, Tensor] = {}
         self._baseline_scores: dict[int, Tensor] = {}
         self._suspects: list[tuple[Evidence, Row]] = []  # faults that wait for the next forced value to confirm them
@@ -58,15 +62,22 @@ class Judge:
         evidence = Evidence(point, baseline, self._baseline_scores, self.trace.attention_mask, rank_gap)
         self.rows.append(_row(evidence))
         if evidence.status == FAULT:
-            evidence.exact = evidence.exact.clone()  # the reference's own tensor is about to be overwritten
+            evidence.keep()
             self._suspects.append((evidence, self.rows[-1]))
         if point.forced:
             self._settle(evidence)
+
+    def _confirm(self, fault: Evidence) -> None:
+        self.first_fault = self.first_fault or fault
+        if self.first_in_prefill is None:
+            decoded = decoded_tokens(self.trace, fault)
+            if not decoded.any() or fault.among(~decoded).status == FAULT:
+                self.first_in_prefill = fault
 
     def _settle(self, stream: Evidence) -> None:
         for suspect, row in self._suspects:
             if _ends_at_another_boundary(suspect, stream):
                 row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
-            elif self.first_fault is None:
-                self.first_fault = suspect
+            else:
+                self._confirm(suspect)
         self._suspects.clear()

@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.contents import Weight
-from aria_tiny_lab.tracing.sites import Pairing
 from aria_tiny_lab.tracing.trace import Trace
 
 OnTopK = Callable[[Tensor, int], None]
@@ -94,7 +93,9 @@ def _stored_dtypes(model: Model, trace: Trace) -> Iterator[tuple[Tensor, torch.d
 
 
 @contextmanager
-def running_in(model: Model, trace: Trace, dtype: torch.dtype, exact: bool, on_top_k: OnTopK) -> Iterator[None]:
+def running_in(
+    model: Model, trace: Trace, dtype: torch.dtype, exact: bool, eager: bool, on_top_k: OnTopK
+) -> Iterator[None]:
     """Weights are first rounded as the candidate stores them, so that storage is never counted as an error.
 
     In an `exact` pass everything is `dtype`. Otherwise whatever the candidate keeps in float32 stays so.
@@ -106,8 +107,7 @@ def running_in(model: Model, trace: Trace, dtype: torch.dtype, exact: bool, on_t
     embedding = model.get_input_embeddings().weight
     was_autocast = casts[id(embedding)][0] != trace.dtype
     with ExitStack() as stack:
-        # sdpa only saves time. The sites inside an engine's attention need the eager function.
-        _use_plain_kernels(model, exact and trace.pairing == Pairing.BY_NAME, stack)
+        _use_plain_kernels(model, exact and not eager, stack)  # in an exact pass, sdpa only saves time
         for module in model.modules():
             if module._buffers:  # some rotary embeddings replace their buffers as they run
                 stack.callback(module._buffers.update, dict(module._buffers))

@@ -46,7 +46,12 @@ def _head_name(model: Model) -> str:
 
 
 def replay(
-    model: Model, trace: Trace, kind: Pass, observe: Callable[[Point], None], dtype: torch.dtype | None = None
+    model: Model,
+    trace: Trace,
+    kind: Pass,
+    observe: Callable[[Point], None],
+    dtype: torch.dtype | None = None,
+    eager: bool = False,
 ) -> ModuleForcing | StreamForcing:
     """One pass over whole sequences, so decoded and chunked tokens are held to what one prefill would have given.
 
@@ -64,7 +69,7 @@ def replay(
     mask = None if trace.attention_mask.all() else trace.attention_mask.to(device)
     try:
         with suppress(Stop), torch.inference_mode(False), evaluating(model):
-            casting = running_in(model, trace, dtype, kind == Pass.EXACT, forcing.on_top_k)
+            casting = running_in(model, trace, dtype, kind == Pass.EXACT, eager, forcing.on_top_k)
             with watching(model, forcing.sites, Uncast(forcing)), casting:
                 logits = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
             forcing.compare_logits(_head_name(model), logits)
@@ -73,8 +78,8 @@ def replay(
     return forcing
 
 
-def value_in(model: Model, trace: Trace, point: Point, dtype: torch.dtype) -> Tensor:
-    """What a sound run in `dtype` gives at that point."""
+def replay_until(model: Model, trace: Trace, kind: Pass, point: Point, dtype: torch.dtype | None = None) -> Tensor:
+    """The reference's value at that point. Attention is eager, so that its function can be watched."""
     found = []
 
     def stop_there(other: Point) -> None:
@@ -82,5 +87,5 @@ def value_in(model: Model, trace: Trace, point: Point, dtype: torch.dtype) -> Te
             found.append(other.reference)
             raise Stop
 
-    replay(model, trace, Pass.BASELINE, stop_there, dtype)
+    replay(model, trace, kind, stop_there, dtype, eager=True)
     return found[0]

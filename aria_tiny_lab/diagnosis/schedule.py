@@ -5,12 +5,18 @@ import torch
 from aria_tiny_lab.diagnosis import thresholds
 from aria_tiny_lab.diagnosis.cause import Cause, logic_bug
 from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.evidence import Evidence
 from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
 from aria_tiny_lab.tracing.trace import Trace
 
 
 def prompt_lengths(trace: Trace) -> torch.Tensor:
     return torch.tensor([request.prompt_length for request in trace.requests])
+
+
+def decoded_tokens(trace: Trace, evidence: Evidence) -> torch.Tensor:
+    """Which of the judged tokens came after their prompt."""
+    return evidence.position >= prompt_lengths(trace).to(evidence.request.device)[evidence.request]
 
 
 def coverage_of(trace: Trace) -> Coverage:

@@ -1,4 +1,4 @@
-"""Every threshold of the diagnosis. Chapter 13 measures them together, on planted faults and harmless changes.
+"""Every threshold of the diagnosis. Chapter 13 and the benchmarks of false alarms and sensitivity measure them.
 
 An *eps* is the step of a dtype at 1. The *floor* is the error of the baseline, a sound run in the candidate's dtype.
 """
@@ -7,16 +7,20 @@ An *eps* is the step of a dtype at 1. The *floor* is the error of the baseline, 
 DOUBTFUL = 4
 TOO_LARGE = 6
 OUTLIER = 20  # for a single token
+STRETCH_TOO_LARGE, SHORTEST_STRETCH = 9, 4  # for that many tokens in a row, or more
 ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and so the lowest floor
 LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
 NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
 TIED = 4  # a top-k choice is tied when its margin is under this many times the scores' own error
+BEYOND_A_FLIP = 10  # a relative error that no change of experts gives, so it counts even on a tie
 MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
 
 # Does the error lean one way?
 ROUNDED_CONSTANT = 0.55  # eps: a constant that is rounded to the dtype is a harmless gain of up to half of one
 BASELINE_GAIN = 1.5  # a sound kernel may lean this many times as far as the baseline does
 GAIN_SIGMAS = 5
+TOKEN_GAIN = 1.5  # eps: a token's own scale, as in a norm or a softmax, may be rounded three times
+TOKEN_GAIN_SIGMAS = 8
 TOKENS_FOR_A_GAIN = 4
 TOKENS_FOR_AN_OFFSET = 8
 OFFSET_FLOORS = 2  # an error that all tokens have in common counts from this many floors,
@@ -66,7 +70,12 @@ CORRELATION_SIGMAS = 6
 UNIFORM_PEAK = (1.5, 2.1)  # a uniform error's peak is 1.73 times its rms
 UNIFORM_MAX_GAIN = 0.3  # of the error
 WEIGHTS_DIFFER = 1e-5
-COARSE_WEIGHTS = 0.1  # beyond this they are other weights, and no rounding of these
+FLOAT16_UNDERFLOW = 2.0**-24
+LOW_RANK = 0.05  # the least singular value of a sampled error over the largest; random errors give about 0.4
+EVEN_ERRORS_PEAK = 1.95  # over their rms, in 32 values: 1.7 if they are uniform, and 2.3 if normal
+EVEN_RELATIVE_PEAK = 2.6  # of relative errors: 2.1 from a float, and about 4 if they ignore the weight's size
+SAME_SUM = 0.7  # correlation with the error of an emulated sum
+SCALE_FIT_SHARE = 0.05  # of the error: the search for a softmax scale is only so fine
 MOST_LATER_TOKENS = 0.6
 NEARLY_ALL_TOKENS = 0.8
 MOST_DECODED_TOKENS = 0.5

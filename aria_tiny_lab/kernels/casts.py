@@ -5,6 +5,7 @@ A bfloat16 is the upper half of a float32. A cast only has to decide what the lo
 
 from enum import StrEnum
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,3 +29,10 @@ def ulp(x: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     info = torch.finfo(dtype)
     magnitude = x.to(torch.promote_types(x.dtype, torch.float32)).abs().clamp_min(info.tiny)
     return magnitude / torch.frexp(magnitude).mantissa * (info.eps / 2)
+
+
+def mantissa_bits(values: Tensor) -> int:
+    """How many of float32's 23 any of the values uses."""
+    words = values.float().cpu().contiguous().view(torch.int32).numpy()
+    used = int(np.bitwise_or.reduce(words, axis=None)) | 1 << 23
+    return 24 - (used & -used).bit_length()

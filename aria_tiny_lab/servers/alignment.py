@@ -1,7 +1,7 @@
 """Line up two runs' logprobs, and measure each position that had the same context in both."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from os import PathLike
 
 from numpy.typing import ArrayLike
@@ -9,11 +9,16 @@ from numpy.typing import ArrayLike
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers import replies
 from aria_tiny_lab.servers.arrays import align_arrays
-from aria_tiny_lab.servers.positions import Position, measure
+from aria_tiny_lab.servers.positions import Alignment, measure
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 
 Outputs = ArrayLike | PathLike | dict | Sequence[dict | Reply]
 _TRAINED_STEP = 2**-4  # bfloat16's at logits from 8 to 16, which is where trained models put their first choices
+# Why positions are left out.
+_NO_VALUE = "have null or -9999 for a logprob, which is how a server writes NaN"
+_CUT_SHORT = "are missing on one side, whose reply is cut short"
+_PARTED = "come after the two texts part (score the same text on both sides)"
+_NOTHING_IN_COMMON = "list no token that can be compared"
 
 
 def _as_replies(outputs: Outputs, side: str) -> list[Reply] | None:
@@ -42,33 +47,52 @@ def _comparable(reference: Known, candidate: Known) -> list[Known]:
     return [{token: logprob for token, logprob in side.items() if token not in unusable} for side in sides]
 
 
-def _shared_positions(a: Reply, b: Reply, sequence: int) -> int:
-    """How many positions both sides predicted from the same context."""
+def _lacks_a_value(known: Known, other: Known) -> bool:
+    """Whether one side has no value where the other has one: a null or -9999, which is how servers write NaN."""
+    has_nothing = not any(map(math.isfinite, known.values())) and not any(map(math.isnan, known.values()))
+    return has_nothing or any(known[token] == -math.inf < other.get(token, -math.inf) for token in known)
+
+
+def _first_difference(a: Reply, b: Reply, sequence: int) -> int | None:
     if a.tokens and b.tokens and type(a.tokens[-1]) is not type(b.tokens[-1]):
         raise LabError("One side names tokens by id and the other by text. Send both the same requests.")
+    prompt = min(filter(None, (a.given, b.given)), default=0)
     for at, pair in enumerate(zip(a.tokens, b.tokens, strict=False)):
         if pair[0] == pair[1] or UNKNOWN in pair:
             continue
-        if at < max(a.given, b.given) or not a.logprobs[at]:
+        if at < prompt or not a.logprobs[at]:
             raise LabError(f"The two sides scored different texts: sequence {sequence} differs at token {at}.")
-        return at + 1
-    if a.given and b.given and a.given != b.given:
-        raise LabError(f"The two sides scored different texts: sequence {sequence} has {a.given} and {b.given} tokens.")
-    return min(len(a.tokens), len(b.tokens))
+        return at
+    return None
 
 
-def _positions_of(sequence: int, reference: Reply, candidate: Reply) -> Iterator[Position | None]:
-    for position in range(_shared_positions(reference, candidate, sequence)):
-        expected, got = _comparable(reference.logprobs[position], candidate.logprobs[position])
+def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candidate: Reply) -> None:
+    """Only the positions that both sides predicted from the same context can be compared."""
+    shorter, longer = sorted((len(reference.tokens), len(candidate.tokens)))
+    parting = _first_difference(reference, candidate, sequence)
+    shared = shorter if parting is None else parting + 1
+    if shared < longer:
+        alignment.handed_in += longer - shared
+        alignment.left_out[_CUT_SHORT if parting is None else _PARTED] += longer - shared
+    for position, sides in enumerate(zip(reference.logprobs[:shared], candidate.logprobs, strict=False)):
+        if position == 0 and not any(sides):  # nothing predicts a prompt's first token
+            continue
+        alignment.handed_in += 1
+        expected, got = _comparable(*sides)
         if any(map(math.isnan, expected.values())):
             raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
         # In a list keyed by text, a token that decodes like another overwrites it and shortens the list.
         sure = len(expected) == len(got) or isinstance(reference.tokens[position], int)
-        if expected and got:
-            yield measure(sequence, position, expected, got, _TRAINED_STEP, sure)
+        measured = measure(sequence, position, expected, got, _TRAINED_STEP, sure) if expected and got else None
+        if measured:
+            alignment.positions.append(measured)
+        if _lacks_a_value(*sides) or _lacks_a_value(*reversed(sides)):
+            alignment.left_out[_NO_VALUE] += 1
+        elif not measured:
+            alignment.left_out[_NOTHING_IN_COMMON] += 1
 
 
-def align(reference: Outputs, candidate: Outputs) -> list[Position]:
+def align(reference: Outputs, candidate: Outputs) -> Alignment:
     expected, got = _as_replies(reference, "The reference"), _as_replies(candidate, "The candidate")
     if expected is None and got is None:
         return align_arrays(reference, candidate)  # type: ignore[arg-type]
@@ -76,7 +100,7 @@ def align(reference: Outputs, candidate: Outputs) -> list[Position]:
         raise LabError("Give both sides in the same form: two arrays, or two replies.")
     if len(expected) != len(got):
         raise LabError(f"One side has {len(expected)} sequences and the other {len(got)}. Send both the same requests.")
-    positions: list[Position] = []
+    alignment = Alignment()
     for sequence, pair in enumerate(zip(expected, got, strict=True)):
-        positions += filter(None, _positions_of(sequence, *pair))
-    return positions
+        _add_sequence(alignment, sequence, *pair)
+    return alignment

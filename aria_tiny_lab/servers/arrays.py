@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.servers.positions import Position, measure
+from aria_tiny_lab.servers.positions import Alignment, Position, measure
 
 TOP = 20  # tokens of each side that are compared at a position
 _LOGPROBS_TOTAL = (-3, 0.05)  # nats: the log of what a position's probabilities add up to, unless they are logits
 _MASKED = -1e3  # a logprob below this is a mask, and no score
 _BFLOAT16_EPS = 2**-7
 _LEAST_STEP = 1e-3  # nats
+_WRONG_TOKEN = 8  # steps, at over half of the positions
+_POSITIONS_FOR_A_TOKEN = 16
 
 
 def _as_array(values: ArrayLike, side: str) -> np.ndarray:
@@ -30,22 +32,36 @@ def _as_array(values: ArrayLike, side: str) -> np.ndarray:
     return array.reshape(-1, *array.shape[-2:])
 
 
-def _as_logprobs(array: np.ndarray) -> np.ndarray:
+def _log_total(shifted: np.ndarray) -> np.ndarray:
+    return np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _are_logprobs(array: np.ndarray) -> bool:
+    least, most = _LOGPROBS_TOTAL
+    for sequence in array:
+        best = sequence.max(-1, keepdims=True)
+        total = best + _log_total(sequence - best)
+        if not np.all((least < total) & (total < most) | np.isnan(best)):
+            return False
+    return True
+
+
+def _normalised(sequence: np.ndarray, is_logprobs: bool) -> np.ndarray:
     """Logprobs stay as they are, since a wrong normalisation is a fault too."""
-    best = array.max(-1, keepdims=True)
-    shifted = array - best
-    log_total = np.log([np.exp(sequence).sum(-1, keepdims=True) for sequence in shifted])
-    total, (least, most) = best + log_total, _LOGPROBS_TOTAL
-    if np.all((least < total) & (total < most) | np.isnan(best)):
-        return array
-    shifted -= log_total
-    return shifted
+    if is_logprobs:
+        return sequence
+    shifted = sequence - sequence.max(-1, keepdims=True)
+    return shifted - _log_total(shifted)
 
 
-def _fits_in_16_bits(array: np.ndarray) -> bool:
-    rows = array.reshape(-1, array.shape[-1])
-    in_bfloat16 = not any((row.view(np.uint32) & 0xFFFF).any() for row in rows)
-    return in_bfloat16 or all(np.array_equal(row, row.astype(np.float16)) for row in rows)
+def _narrowest_dtype(*arrays: np.ndarray) -> str:
+    """By their values, since 16-bit logits are often cast up."""
+    sides = [array.reshape(-1, array.shape[-1]) for array in arrays]
+    if any(not any((row.view(np.uint32) & 0xFFFF).any() for row in rows) for rows in sides):
+        return "bfloat16"
+    if any(all(np.array_equal(row, row.astype(np.float16)) for row in rows) for rows in sides):
+        return "float16"
+    return "float32"
 
 
 def _assumed_steps(logprobs: np.ndarray) -> np.ndarray:
@@ -70,17 +86,44 @@ def _positions_of(sequence: int, reference: np.ndarray, candidate: np.ndarray) -
         yield measured
 
 
-def align_arrays(reference: ArrayLike, candidate: ArrayLike) -> list[Position]:
+def _counts_of_wrong(reference: np.ndarray, candidate: np.ndarray, positions: list[Position]) -> np.ndarray:
+    """For each token of the vocabulary, the positions at which it is far off. It may never be among the best."""
+    steps = np.array([max(each.grid, each.assumed_step) for each in positions], np.float32)
+    is_far = np.abs(candidate - reference) > _WRONG_TOKEN * steps[:, None]
+    return (is_far & (np.maximum(reference, candidate) > _MASKED)).sum(0)
+
+
+def _wrong_tokens(counts: list[np.ndarray], length: int) -> dict[int, list[int]]:
+    """By sequence. Short sequences are taken together."""
+    if length < _POSITIONS_FOR_A_TOKEN:
+        counts, length = [np.sum(counts, 0)], length * len(counts)
+    if length < _POSITIONS_FOR_A_TOKEN:
+        return {}
+    wrong = {sequence: np.flatnonzero(count > length / 2).tolist() for sequence, count in enumerate(counts)}
+    return {sequence: tokens for sequence, tokens in wrong.items() if tokens}
+
+
+def align_arrays(reference: ArrayLike, candidate: ArrayLike) -> Alignment:
+    """It works on one sequence at a time, so that its time grows only in step with their number."""
     a, b = _as_array(reference, "reference"), _as_array(candidate, "candidate")
     if a.shape != b.shape:
         raise LabError(f"The shapes differ, {list(a.shape)} and {list(b.shape)}. Score the same tokens on both sides.")
+    alignment, counts = Alignment(handed_in=a.shape[0] * a.shape[1]), []
     with np.errstate(all="ignore"):  # a value that is not finite is a finding
-        a, b = _as_logprobs(a), _as_logprobs(b)
-        if np.isnan(a).any():
-            raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
-        positions = [each for index in range(len(a)) for each in _positions_of(index, a[index], b[index])]
+        are_logprobs = _are_logprobs(a), _are_logprobs(b)
+        alignment.dtype = _narrowest_dtype(a, b)
         # Logprobs that were themselves rounded to 16 bits hide the logits' grid, but show that 16 bits were used.
-        if _fits_in_16_bits(a) or _fits_in_16_bits(b):
-            for each in positions:
-                each.grid = max(each.grid, each.assumed_step)
-    return positions
+        given_logprobs = [side for side, is_given in zip((a, b), are_logprobs, strict=True) if is_given]
+        alignment.hides_grid = _narrowest_dtype(*given_logprobs) != "float32"
+        for sequence, sides in enumerate(zip(a, b, strict=True)):
+            expected, got = map(_normalised, sides, are_logprobs)
+            if np.isnan(expected).any():
+                raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
+            positions = list(_positions_of(sequence, expected, got))
+            counts.append(_counts_of_wrong(expected, got, positions))
+            alignment.positions += positions
+    if alignment.hides_grid:
+        for each in alignment.positions:
+            each.grid = max(each.grid, each.assumed_step)
+    alignment.wrong_tokens = _wrong_tokens(counts, a.shape[1])
+    return alignment

@@ -1,22 +1,29 @@
 """Teacher-force a text on OpenAI-compatible servers."""
 
+import ipaddress
 import os
 import re
+import sys
+import threading
 import time
-from typing import Any
+from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import NamedTuple
 
 import httpx
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.servers import replies
-from aria_tiny_lab.servers.replies import Reply
+from aria_tiny_lab.servers.replies import Json, Reply
 
-KEYS = ("ARIA_LAB_API_KEY", "OPENAI_API_KEY")
+OWN_KEY, AMBIENT_KEY = "ARIA_LAB_API_KEY", "OPENAI_API_KEY"
 ATTEMPTS = 3
+_BACK_OFF_SECONDS = 0.5  # for each attempt so far
 _BUSY = (408, 429, 500, 502, 503, 504)
 # Ways to ask for the logprobs of a prompt, best first. Both servers must answer the same one.
-_FORMS: tuple[dict[str, Any], ...] = (
+_FORMS: tuple[dict[str, Json], ...] = (
     {"echo": True, "logprobs": 20, "return_tokens_as_token_ids": True},  # as text, tokens can overwrite each other
     {"echo": True, "logprobs": 5},
     {"prompt_logprobs": 5},
@@ -25,6 +32,34 @@ _FORMS: tuple[dict[str, Any], ...] = (
 
 class _Unsupported(LabError):
     """The server is up, and does not answer this form of request."""
+
+
+class _Answer(NamedTuple):
+    status: int
+    text: str
+    retry_after: float  # seconds
+
+
+def _retry_after(header: str) -> float:
+    """It is given as seconds or as a date."""
+    if header.strip().isdecimal():
+        return float(header)
+    with suppress(ValueError):
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    return 0
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _key_variable(side: str) -> str:
+    """An empty ARIA_LAB_API_KEY means that no key is sent."""
+    if os.environ.get(f"{OWN_KEY}_{side}", "").strip():
+        return f"{OWN_KEY}_{side}"
+    return OWN_KEY if OWN_KEY in os.environ else AMBIENT_KEY
 
 
 class Client:
@@ -38,37 +73,53 @@ class Client:
         path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
         self.url, self.timeout = url.copy_with(path=f"{path}/v1"), timeout
         self.name = f"{url.scheme}://{url.netloc.decode()}{path}"  # with no password or query
-        self.key = next(filter(None, (os.environ.get(name, "").strip() for name in (f"{KEYS[0]}_{side}", *KEYS))), "")
+        self.key = os.environ.get(_key_variable(side), "").strip()
         if not (self.key.isascii() and self.key.isprintable()):
             raise LabError("The API key in the environment holds characters that a header cannot carry.")
+        if self.key and _key_variable(side) == AMBIENT_KEY and not _is_loopback(url.host):
+            how = ", over plain HTTP" if url.scheme == "http" else ""
+            print(f"{AMBIENT_KEY} is sent to {self.name}{how}. Set {OWN_KEY} empty to send no key.", file=sys.stderr)
         self.model = model or self._only_model()
 
-    def _attempt(self, path: str, body: dict[str, Any] | None) -> tuple[int, str]:
-        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        proxied = self.url.host not in ("localhost", "127.0.0.1", "::1")
-        url, deadline, raw = self.url.copy_with(path=self.url.path + path), time.monotonic() + self.timeout, bytearray()
-        with httpx.stream(
-            "POST" if body else "GET", url, json=body, headers=headers, timeout=self.timeout, trust_env=proxied
-        ) as response:
+    def _exchange(self, http: httpx.Client, path: str, body: Json) -> _Answer:
+        url, raw = self.url.copy_with(path=self.url.path + path), bytearray()
+        with http.stream("POST" if body else "GET", url, json=body) as response:
             for chunk in response.iter_bytes():
                 raw += chunk
                 if len(raw) > replies.MAX_BYTES:
                     raise LabError(f"{self.name} sent more than {replies.MAX_BYTES // 2**20} MiB. Use a shorter text.")
-                if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout("the reply is still arriving")
-        return response.status_code, raw.decode(errors="replace")
+        wait = _retry_after(response.headers.get("Retry-After", ""))
+        return _Answer(response.status_code, raw.decode(errors="replace"), wait)
+
+    def _attempt(self, path: str, body: Json) -> _Answer:
+        """httpx limits each read and not their sum, so a thread does the reading while this one watches the clock."""
+        answer: Future[_Answer] = Future()
+
+        def exchange() -> None:
+            try:
+                answer.set_result(self._exchange(http, path, body))
+            except Exception as error:
+                answer.set_exception(error)
+
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        with httpx.Client(headers=headers, timeout=self.timeout, trust_env=not _is_loopback(self.url.host)) as http:
+            threading.Thread(target=exchange, daemon=True).start()
+            return answer.result(self.timeout)
 
     def _quoted(self, text: str) -> str:
         """A server may echo the key, escaped as JSON or not."""
         spellings = "".join(rf"(?:\\?{re.escape(c)}|\\u(?i:{ord(c):04x}))" for c in self.key)
         return one_line(re.sub(spellings, "[key]", text) if self.key else text, 200)
 
-    def _request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def _request(self, path: str, body: Json = None) -> Json:
+        wait = 0.0
         for attempt in range(ATTEMPTS):
-            time.sleep(0.5 * attempt)
+            if wait > self.timeout:
+                raise LabError(f"{self.name} is busy, and asks to wait {wait:.0f} s. Try later, or raise --timeout.")
+            time.sleep(max(wait, _BACK_OFF_SECONDS * attempt))
             try:
-                status, text = self._attempt(path, body)
-            except httpx.TimeoutException:
+                status, text, wait = self._attempt(path, body)
+            except (httpx.TimeoutException, TimeoutError):
                 raise LabError(f"{self.name} timed out after {self.timeout:g} s. Raise --timeout.") from None
             except httpx.HTTPError as error:
                 problem = f"cannot be reached ({self._quoted(repr(error))})"
@@ -80,7 +131,7 @@ class Client:
                     raise LabError(f"{self.name} {problem}")
                 return found
             if status in (401, 403):
-                raise LabError(f"{self.name} refused the request (HTTP {status}). Set {KEYS[0]} to its API key.")
+                raise LabError(f"{self.name} refused the request (HTTP {status}). Set {OWN_KEY} to its API key.")
             if status not in _BUSY:
                 raise (_Unsupported if status in (400, 422) else LabError)(f"{self.name} {problem}")
         raise LabError(f"After {ATTEMPTS} attempts, {self.name} {problem}")
@@ -94,7 +145,7 @@ class Client:
         except (KeyError, TypeError, ValueError) as error:
             raise LabError(f"{self.name} does not list exactly one model. Name one with --model.") from error
 
-    def score(self, text: str, form: dict[str, Any]) -> Reply:
+    def score(self, text: str, form: dict[str, Json]) -> Reply:
         body = {"model": self.model, "prompt": text, "max_tokens": 1, "temperature": 0} | form
         answer = self._request("/completions", body)
         try:

@@ -1,7 +1,8 @@
 """How two runs differ at one position, from whichever logprobs each of them lists there."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from aria_tiny_lab.servers.replies import Known, Token
 
 _GRIDS = 2.0 ** np.arange(0, -13, -1)  # the steps that 16-bit logits can have, coarsest first
 _ON_THE_GRID = 1e-5  # nats: float32's error in a difference of two logprobs
+_TOKENS_FOR_A_SCALE = 10
+_ALONG_THE_LOGITS = 0.97  # of the error's energy
 
 
 @dataclass
@@ -24,6 +27,22 @@ class Position:
     gap_moved: float  # how far the candidate moves that margin
     grid: float  # 0 if the logits lie on none
     spread: float  # of the reference's logprobs
+    is_rescaled: bool  # the candidate's logits are one multiple of the reference's, as with another temperature
+
+    @property
+    def place(self) -> str:
+        return f"sequence {self.sequence}, position {self.position}"
+
+
+@dataclass
+class Alignment:
+    positions: list[Position] = field(default_factory=list)
+    handed_in: int = 0  # positions, on the longer side
+    left_out: Counter[str] = field(default_factory=Counter)  # how many of those, for each reason
+    # What only arrays can show:
+    dtype: str | None = None  # the narrowest that holds one side's values
+    hides_grid: bool = False  # the logprobs themselves were rounded, so `grid` is assumed
+    wrong_tokens: dict[int, list[int]] = field(default_factory=dict)  # by sequence
 
 
 def _grid(known: Known) -> float:
@@ -63,6 +82,15 @@ def _spread(known: Known) -> float:
     return finite[-1] - lowest_of_the_top
 
 
+def _is_rescaled(reference: Known, candidate: Known) -> bool:
+    pairs = np.array([(reference[token], candidate[token]) for token in reference.keys() & candidate.keys()])
+    if len(pairs) < _TOKENS_FOR_A_SCALE or not np.isfinite(pairs).all():
+        return False
+    expected, got = (pairs - pairs.mean(0)).T
+    error = got - expected
+    return bool((error @ expected) ** 2 >= _ALONG_THE_LOGITS * (error @ error) * (expected @ expected) > 0)
+
+
 def measure(
     sequence: int, position: int, reference: Known, candidate: Known, assumed_step: float, sure: bool = True
 ) -> Position | None:
@@ -88,4 +116,5 @@ def measure(
         gap_moved=gap_moved,
         grid=max(_grid(reference), _grid(candidate)),
         spread=_spread(reference),
+        is_rescaled=_is_rescaled(reference, candidate),
     )

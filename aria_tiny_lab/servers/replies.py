@@ -43,8 +43,7 @@ def _known(entries: Iterable[tuple[Token, Json]]) -> Known:
     """Of tokens that decode alike, the likeliest. A value that the server does not have becomes minus infinity."""
     known: Known = {}
     for token, value in entries:
-        if value is None:
-            continue
+        value = _MISSING if value is None else value
         if not isinstance(value, int | float):
             raise TypeError(f"a logprob is {type(value).__name__}, not a number")
         logprob = -math.inf if value <= _MISSING else float(value)
@@ -92,7 +91,8 @@ def _from_completion(logprobs: Json) -> Reply:
     tops = logprobs.get("top_logprobs") or [None] * len(reply.tokens)
     for token, own, top in zip(reply.tokens, logprobs["token_logprobs"], tops, strict=True):
         others = [(_token(text), value) for text, value in (top or {}).items()]
-        reply.logprobs.append(_known([(token, own), *others]))
+        is_first_of_echo = not reply.logprobs and own is None and not others
+        reply.logprobs.append({} if is_first_of_echo else _known([(token, own), *others]))
     return reply
 
 
@@ -138,7 +138,7 @@ def parse(body: Json, source: str) -> list[Reply]:
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise LabError(f"{source} has malformed logprobs ({one_line(error)}).") from error
     values = [value for reply in replies for known in reply.logprobs for value in known.values()]
-    if not values:
+    if not any(reply.tokens for reply in replies):
         raise LabError(f'{source} holds no logprobs. Ask for them: "logprobs": 5, or "prompt_logprobs": 5.')
     if any(value > _ABOVE_ZERO for value in values):
         raise LabError(f"{source} holds values above 0, so they are logits. Serve with --logprobs-mode raw_logprobs.")

@@ -10,7 +10,7 @@ from aria_tiny_lab.models.checkpoint import Config
 from aria_tiny_lab.tracing.rows import Key, Request, Rows
 from aria_tiny_lab.tracing.sites import Pairing, Site
 
-_SAMPLED_VALUES = 8
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 8, 32
 
 
 def identity(config: Config) -> dict[str, object]:
@@ -19,10 +19,14 @@ def identity(config: Config) -> dict[str, object]:
     return {name: getattr(text, name, None) for name in ("model_type", "hidden_size", "num_hidden_layers")}
 
 
-def sample(weight: Tensor) -> list[float]:
-    """A few values of a weight's first row: enough to tell one checkpoint from another."""
-    first_row = weight.detach()[(0,) * (weight.dim() - 1)]
-    return first_row[:_SAMPLED_VALUES].float().tolist()
+def sampled_block(weight: Tensor) -> Tensor:
+    """A corner of a weight, [rows, columns]: enough to tell how it differs from another."""
+    matrix = torch.atleast_2d(weight.detach())
+    return matrix[(0,) * (matrix.dim() - 2)][:_SAMPLED_ROWS, :_SAMPLED_COLUMNS]
+
+
+def sample(weight: Tensor) -> list[list[float]]:
+    return sampled_block(weight).tolist()
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Weight:
     """What the run saw of one weight or buffer."""
 
     dtype: str | None = None
-    sample: list[float] | None = None
+    sample: list[list[float]] | None = None
 
 
 @dataclass(repr=False, eq=False)

@@ -41,7 +41,7 @@ def decode(header: dict[str, Any], tensors: dict[str, Tensor]) -> Contents:
     step_lengths = [header["prefill"]] + [1] * (tokens - header["prefill"])
     stored = {name: _rows(tensors[name], batch, step_lengths) for name in set(header["keys"].values())}
     rows = {_key(text): [stored[name]] for text, name in header["keys"].items()}
-    dtypes, samples = header["storage"], header["samples"]
+    dtypes, samples = header["storage"], {name: [row] for name, row in header["samples"].items()}
     return Contents(
         input_ids=tensors["input_ids"],
         attention_mask=tensors["attention_mask"],

@@ -15,9 +15,11 @@ def _fits(shape: Size, axis: int, batch: int, tokens: int) -> bool:
 
 
 def token_axis(shapes: list[Size], batch: int, step_lengths: list[int]) -> int | None:
-    """The axis that has each step's number of tokens, if there is one."""
+    """The axis that has each step's number of tokens while the others stay the same, if there is one."""
     for axis in _AXES:
-        if all(_fits(shape, axis, batch, tokens) for shape, tokens in zip(shapes, step_lengths, strict=True)):
+        other_axes = {(*shape[:axis], *shape[axis + 1 :]) for shape in shapes}
+        steps = zip(shapes, step_lengths, strict=True)
+        if len(other_axes) == 1 and all(_fits(shape, axis, batch, tokens) for shape, tokens in steps):
             return axis
     return None
 

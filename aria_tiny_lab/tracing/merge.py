@@ -17,11 +17,12 @@ def join_of(site: Site, key: Key) -> Join:
 
 
 def _gap(first: Tensor, other: Tensor) -> float:
-    """Their relative distance. A value that is finite on only one of the ranks is infinitely far."""
+    """The largest relative distance between their rows. It is infinite if a value is finite in only one."""
     if first.shape != other.shape or not torch.equal(first.isfinite(), other.isfinite()):
         return math.inf
     first, other = (values.double().nan_to_num(0, 0, 0) for values in (first, other))
-    return ((other - first).norm() / first.norm().clamp_min(1e-30)).item()
+    sizes = first.flatten(1).norm(dim=1)
+    return ((other - first).flatten(1).norm(dim=1) / sizes.clamp_min(sizes.median() + 1e-30)).max().item()
 
 
 def merge_ranks(traces: Sequence[Trace]) -> Trace:

@@ -81,8 +81,8 @@ def _weights(model: Model) -> dict[str, Weight]:
     weights = {}
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_floating_point():
-            is_matrix = isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1
-            weights[name] = Weight(dtype_name(tensor.dtype), sample(tensor) if is_matrix else None)
+            is_learned = isinstance(tensor, torch.nn.Parameter)
+            weights[name] = Weight(dtype_name(tensor.dtype), sample(tensor) if is_learned else None)
     return weights
 
 

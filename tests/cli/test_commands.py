@@ -1,9 +1,11 @@
+import errno
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ import support
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
+from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import experiments, judging, run
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.cli.parser import build_parser
@@ -18,6 +21,7 @@ from aria_tiny_lab.incidents.rms_norm.experiment import published_table
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.processes import capacity
 from aria_tiny_lab.processes.ranks import Host
+from aria_tiny_lab.progress import progress
 
 
 @pytest.fixture
@@ -173,6 +177,38 @@ def test_a_stopped_sweep_leaves_nothing(small_aria, nothing_left, how, status):
     out, err = command.communicate()
     assert (command.returncode, out) == (status, "") and "Traceback" not in err
     assert bool(re.search(r"Rank \d was killed", err)) == (how == "kill a rank")
+
+
+def test_a_failed_write_leaves_the_old_results_whole(cli, monkeypatch, tmp_path):
+    def save(text):
+        tables = {"rows": pd.DataFrame({"text": [text]})}
+        monkeypatch.setattr(experiments, "sweep", lambda options: Result([], {"text": text}, tables=tables))
+        return cli("sweep", "--out", tmp_path)[0], {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    def disk_fills(path, content):
+        if path.suffix == ".csv":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        path.write_text(content.decode())
+
+    old = save("old")[1]
+    monkeypatch.setattr(Path, "write_bytes", disk_fills)
+    assert save("new") == (2, old) and len(old) == 2
+
+
+def test_an_unwritable_out_is_refused_before_the_work(refused, tmp_path):
+    (tmp_path / "sweep.json").mkdir()
+    assert "sweep.json is a folder" in refused("sweep", "--out", tmp_path)
+    if Path("/proc").is_dir():  # root's permissions say that it can write there
+        assert "Cannot save into" in refused("sweep", "--out", "/proc/results")
+
+
+def test_an_error_does_not_share_a_line_with_a_progress_bar(cli, monkeypatch):
+    def fails(options):
+        bar = progress(range(3), "Working")
+        raise LabError(f"it stopped at {bar.n}")
+
+    monkeypatch.setattr(experiments, "sweep", fails)
+    assert cli("sweep")[2].rpartition("\r")[2] == "aria-lab: it stopped at 0\n"
 
 
 def test_comparing_two_files_imports_nothing_heavy(tmp_path):

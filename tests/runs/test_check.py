@@ -68,7 +68,10 @@ def test_a_fault_in_the_shared_rotary_embedding_is_placed_in_the_first_layer(pla
 @pytest.mark.vllm
 def test_a_fault_that_needs_a_split_prefill_shows_in_that_workload_alone(planted):
     report = planted(["single", "chunked"], module="model.layers.0.self_attn.attn", rows=13)
-    assert [(each.name, each.verdict) for each in report.workloads] == [("single", "rounding noise"), ("chunked", "logic bug")]
+    assert [(each.name, each.verdict) for each in report.workloads] == [
+        ("single", "rounding noise"),
+        ("chunked", "logic bug"),
+    ]
     assert report.verdict == "logic bug" and set(report.table["workload"]) == {"single", "chunked"}
 
 
@@ -97,6 +100,12 @@ def test_a_token_that_is_not_the_best_of_its_logits_is_a_fault(live, reference):
     trace.requests[0].sampled[-1] = int(trace.output("logits")[0, -1].argmin())
     report = diagnose(reference, trace)
     assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "sampler", "sampler")
+
+
+@pytest.mark.vllm
+def test_a_bias_that_vllm_drops_inside_attention_is_named():
+    report = check(CONFIGS / "olmoe/load_biases", 2, tiny=True, workloads=["single"])
+    assert (report.site, report.cause_kind) == ("model.layers.0.self_attn.q_proj", "dropped bias")
 
 
 @pytest.mark.vllm

@@ -1,11 +1,15 @@
 import json
+import socket
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.runs.compare import compare
+from aria_tiny_lab.servers import client
 from aria_tiny_lab.servers.client import ATTEMPTS, Client
 
 
@@ -17,9 +21,11 @@ def echo(body):
 
 
 class Handler(BaseHTTPRequestHandler):
-    def reply(self, status, body):
+    def reply(self, status, body, wait=None):
         self.server.keys.append(self.headers["Authorization"])
         self.send_response(status)
+        if wait:
+            self.send_header("Retry-After", wait)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 
@@ -93,3 +99,52 @@ def test_a_password_in_the_address_is_never_shown(server):
     with pytest.raises(LabError, match="cannot be reached") as caught:
         compare(*[server.url.replace("//", "//me:hunter2@")] * 2)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize("header", ["7", "Thu, 01 Jan 1970 00:00:07 GMT"])
+def test_retry_after_is_obeyed_unless_it_is_beyond_the_timeout(server, monkeypatch, header):
+    waits = []
+    monkeypatch.setattr(client, "time", SimpleNamespace(sleep=waits.append, time=lambda: 0))
+    server.answer = lambda body: (429, {}, header) if server.posts % 2 else echo(body)
+    assert Client(server.url, "A", 60, "mock").score("one two", {}).tokens and waits == [0, 7]
+    with pytest.raises(LabError, match="asks to wait 7 s"):
+        Client(server.url, "A", 3, "mock").score("one two", {})
+
+
+def test_headers_that_drip_do_not_outlast_the_timeout():
+    stop, sent = threading.Event(), []
+
+    def drip(listener):
+        with suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.1 200 OK\r\nSlow: ")
+            while len(sent) < 1000 and not stop.wait(0.02):
+                sent.append(connection.send(b"a"))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, args=(listener,)).start()
+        with pytest.raises(LabError, match="timed out after 0.5 s"):
+            Client(f"http://127.0.0.1:{listener.getsockname()[1]}", "A", 0.5)
+        stop.set()
+    assert len(sent) < 1000
+
+
+@pytest.mark.parametrize(
+    ("host", "own_key", "key", "is_announced"),
+    [
+        ("server.invalid", None, "sk-ambient", True),
+        ("127.0.0.1", None, "sk-ambient", False),
+        ("server.invalid", "", "", False),
+    ],
+)
+def test_an_ambient_key_is_announced_before_it_leaves_the_machine(
+    monkeypatch, capsys, host, own_key, key, is_announced
+):
+    """With the model named, making a client sends nothing."""
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-ambient")
+    monkeypatch.delenv("ARIA_LAB_API_KEY", raising=False)
+    if own_key is not None:
+        monkeypatch.setenv("ARIA_LAB_API_KEY", own_key)
+    assert Client(f"http://{host}:8000", "A", model="named").key == key
+    said = capsys.readouterr().err
+    assert ("OPENAI_API_KEY is sent to http://server.invalid:8000, over plain HTTP" in said) == is_announced
+    assert "sk-" not in said
