@@ -86,7 +86,7 @@ def missing_vocabulary(fault: Fault) -> Cause | None:
 def vocabulary_padding(fault: Fault) -> Cause | None:
     if not fault.evidence.has_live_padding:
         return None
-    columns = fault.evidence.padding.shape[-1]
+    columns = fault.evidence.extra_columns
     sentence = f"{columns} columns of vocabulary padding are left in the softmax."
     return logic_bug("vocabulary padding", sentence, columns=columns)
 

@@ -42,6 +42,14 @@ def _margins(point: Point, baseline_scores: dict[int, Tensor]) -> tuple[Tensor, 
     return tied, closest
 
 
+def _could_be_a_flip(point: Point) -> Tensor:
+    """For each token: whether its error is finite, and small enough to come from other experts."""
+    width = min(point.reference.shape[-1], point.candidate.shape[-1])
+    reference, candidate = point.reference[..., :width].float(), point.candidate[..., :width].float()
+    size = vector_norm(reference, dim=-1)
+    return vector_norm(candidate - reference, dim=-1) <= t.BEYOND_A_FLIP * size.clamp_min(size.median() + 1e-15)
+
+
 class _Errors(NamedTuple):
     sizes: Tensor  # each token's relative error
     gains: Tensor  # each token's error along its exact value
@@ -55,10 +63,10 @@ class Evidence:
         self, point: Point, baseline: Tensor, baseline_scores: dict[int, Tensor], mask: Tensor, rank_gap: float = 0.0
     ) -> None:
         self.point, self.rank_gap = point, rank_gap
-        self._given = baseline, baseline_scores, mask
+        self._whole_baseline, self._baseline_scores, self._mask = baseline, baseline_scores, mask
         self._choose_tokens(baseline_scores, mask)
         width = min(point.reference.shape[-1], point.candidate.shape[-1])
-        self.padding = self.pick(point.candidate[..., width:])  # logits beyond the reference's vocabulary
+        self.extra_columns = point.candidate.shape[-1] - width  # logits beyond the reference's vocabulary
         self.missing_columns = point.reference.shape[-1] - width
         self.exact = self.pick(point.reference[..., :width])
         self.candidate = self.pick(point.candidate[..., :width])
@@ -78,30 +86,41 @@ class Evidence:
             self.error, self.floor = rms(self.errors), rms(self.floors)
 
     def _choose_tokens(self, baseline_scores: dict[int, Tensor], mask: Tensor) -> None:
-        tied, closest = _margins(self.point, baseline_scores)
-        if tied.any() and self.point.reference.shape == self.point.candidate.shape:
-            reference, candidate = self.point.reference.float(), self.point.candidate.float()
-            size = vector_norm(reference, dim=-1)
-            tied &= vector_norm(candidate - reference, dim=-1) <= t.BEYOND_A_FLIP * size.clamp_min(
-                size.median() + 1e-15
-            )
-        real = mask.to(tied.device).bool()
-        if len(real) != len(tied):  # one row serves the whole batch
-            real = real.any(0, keepdim=True)
-        depth = real.cumsum(1) - 1
+        self._real = mask.to(self.point.reference.device).bool()
+        if len(self._real) != len(self.point.reference):  # one row serves the whole batch
+            self._real = self._real.any(0, keepdim=True)
+        self.judged, self.tied_tokens = self._real, 0
         if self.point.present is not None:
-            real = real & self.point.present.to(tied.device)
-        self.judged = real & ~tied
-        self.tied_tokens = int((real & tied).sum())
-        self.request, self.position = self.judged.nonzero().unbind(1)
-        self.depth = depth[self.judged]  # the position, not counting padding
-        self.margins = closest[self.judged]
+            self.judged = self.judged & self.point.present.to(self._real.device)
+        if self.point.choices:
+            tied = _margins(self.point, baseline_scores)[0] & _could_be_a_flip(self.point)
+            self.tied_tokens = int((self.judged & tied).sum())
+            self.judged = self.judged & ~tied
+        self._judges_all = bool(self.judged.all())
+
+    @cached_property
+    def request(self) -> Tensor:
+        return self.judged.nonzero()[:, 0]
+
+    @cached_property
+    def position(self) -> Tensor:
+        return self.judged.nonzero()[:, 1]
+
+    @cached_property
+    def depth(self) -> Tensor:
+        """The position, not counting padding."""
+        return self.pick(self._real.cumsum(1) - 1)
+
+    @cached_property
+    def margins(self) -> Tensor:
+        return self.pick(_margins(self.point, self._baseline_scores)[1])
 
     def among(self, tokens: Tensor) -> "Evidence":
         """The evidence of some of the judged tokens alone."""
         present = torch.zeros_like(self.judged)
         present[self.request[tokens], self.position[tokens]] = True
-        return Evidence(replace(self.point, present=present), *self._given, self.rank_gap)
+        point = replace(self.point, present=present)
+        return Evidence(point, self._whole_baseline, self._baseline_scores, self._mask, self.rank_gap)
 
     def keep(self) -> None:
         """Copy the reference's tensors, which the rest of its pass may overwrite."""
@@ -109,7 +128,7 @@ class Evidence:
         self.exact = self.exact.clone()
 
     def pick(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, 1) if self.judged.all() else tensor[self.judged]
+        return tensor.flatten(0, 1) if self._judges_all else tensor[self.judged]
 
     def _measure_sizes(self) -> None:
         self.size = vector_norm(self.exact, dim=-1)
@@ -152,7 +171,7 @@ class Evidence:
         too_large = t.TOO_LARGE * self.floor
         if len(self.gains) < t.TOKENS_FOR_A_GAIN:
             return too_large
-        harmless = t.ROUNDED_CONSTANT * self.eps + t.BASELINE_GAIN * abs(self.baseline_gain)
+        harmless = stretches.harmless_gain(self.baseline_gain, self.eps)
         return min(harmless + self._gain_noise, too_large)
 
     @cached_property
@@ -169,14 +188,15 @@ class Evidence:
     @cached_property
     def token_limits(self) -> tuple[float, float]:
         """The gain, and the error of any kind, that would be seen in whichever single token hides them best."""
-        error_limits = t.OUTLIER * self._token_floors
-        gain_limits = stretches.gain_limits(self.baseline_gains, self._gain_by_chance, self.eps, 1)
-        return gain_limits.minimum(error_limits).max().item(), error_limits.max().item()
+        error_limit = t.OUTLIER * self._token_floors.max().item()
+        gain_limits = stretches.harmless_gain(self.baseline_gains, self.eps) + self._gain_by_chance
+        return min(gain_limits.max().item(), error_limit), error_limit
 
     @cached_property
     def stretch(self) -> Tensor | None:
         """Some tokens in a row that are wrong together, however right the others are."""
-        if self.is_choice or not self.errors.isfinite().all():
+        is_tiny = self.is_choice or self.errors.max() <= t.ROUNDED_CONSTANT * self.eps
+        if is_tiny or not math.isfinite(self.error):
             return None
         stretch = stretches.too_large(self.errors, self._token_floors)
         if stretch is None and self.gains.abs().max() > t.ROUNDED_CONSTANT * self.eps:
@@ -190,7 +210,9 @@ class Evidence:
 
     @property
     def has_live_padding(self) -> bool:
-        return bool((self.padding > t.MASKED_LOGIT).any())
+        if not self.extra_columns:
+            return False
+        return bool((self.pick(self.point.candidate[..., -self.extra_columns :]) > t.MASKED_LOGIT).any())
 
     def _leans_as_truncation_does(self, eps: float) -> bool:
         lowest, highest = (bound * eps for bound in t.TRUNCATION_GAIN)

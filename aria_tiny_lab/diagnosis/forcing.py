@@ -80,6 +80,7 @@ class Forcing:
         self.trace, self.observe = trace, observe
         self.dropped: dict[str, str] = {}
         self._batch, self._tokens = trace.input_ids.shape
+        self._is_padded = not trace.attention_mask.all()
         self._frames = [_Frame("")]
         self._choices: list[Choice] = []
         self._top_k_calls = 0
@@ -164,7 +165,7 @@ class Forcing:
             absent = ~recorded.present.to(forced.device)
             forced[absent] = reference.reshape(forced.shape)[absent]
         forced = forced.reshape(reference.shape).contiguous()
-        if forced.is_floating_point() and not self.trace.attention_mask.all():
+        if self._is_padded and forced.is_floating_point():
             forced = forced.nan_to_num(0, 0, 0)  # padding may hold anything
         self._last_forced = forced, forced._version, recorded.address
         return forced

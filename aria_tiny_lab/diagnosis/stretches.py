@@ -1,12 +1,15 @@
 """Look for a fault in each stretch of tokens. A mean over the whole run would drown one that is only in a few."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
+
+Gain = TypeVar("Gain", float, Tensor)
 
 
 def _means(values: Tensor, length: int) -> Tensor:
@@ -41,15 +44,19 @@ def too_large(errors: Tensor, floors: Tensor) -> Tensor | None:
     return _worst({n: _means(squares, n) for n in _lengths(len(errors), t.SHORTEST_STRETCH)}, len(errors))
 
 
-def gain_limits(baseline_gains: Tensor, chance: Tensor, eps: float, length: int) -> Tensor:
+def harmless_gain(baseline_gain: Gain, eps: float) -> Gain:
+    """What any number of tokens may lean by."""
+    return t.ROUNDED_CONSTANT * eps + t.BASELINE_GAIN * abs(baseline_gain)
+
+
+def _gain_limits(baseline_gains: Tensor, chance: Tensor, eps: float, length: int) -> Tensor:
     """For each stretch of that length. `chance` is how far rounding can take each single token's gain."""
-    harmless = t.ROUNDED_CONSTANT * eps + t.BASELINE_GAIN * _means(baseline_gains, length).abs()
-    return harmless + (_means(chance.square(), length) / length).sqrt()
+    return harmless_gain(_means(baseline_gains, length), eps) + (_means(chance.square(), length) / length).sqrt()
 
 
 def leaning(gains: Tensor, baseline_gains: Tensor, chance: Tensor, eps: float) -> Tensor | None:
     excesses = {
-        length: _means(gains, length).abs() / gain_limits(baseline_gains, chance, eps, length)
+        length: _means(gains, length).abs() / _gain_limits(baseline_gains, chance, eps, length)
         for length in _lengths(len(gains), 1)
     }
     return _worst(excesses, len(gains))

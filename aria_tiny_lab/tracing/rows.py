@@ -4,6 +4,7 @@ A flat batch, a chunked prefill and a hit in the prefix cache are all just rows,
 """
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,19 @@ def tags_of_batch(batch: int, step_lengths: list[int], shared: bool = False) -> 
     return tags_of(requests[:, None], torch.arange(len(steps)), steps)
 
 
+@lru_cache(maxsize=4)  # nearly all of a trace's values share one table of tags
+def _rows_by_place(tags: Tensor, batch: int, tokens: int) -> tuple[int, Tensor | None]:
+    """The rectangle's height, and the row for each of its places, or -1. None if the rows are in that order already."""
+    requests = tags[:, REQUEST].long()
+    if requests[0] == EVERY_REQUEST:
+        batch, requests = 1, torch.zeros_like(requests)
+    places = requests * tokens + tags[:, POSITION]
+    if torch.equal(places, torch.arange(batch * tokens)):
+        return batch, None
+    # An engine may compute a token again, and then the last row stands.
+    return batch, torch.full((batch * tokens,), -1).scatter_reduce(0, places, torch.arange(len(places)), "amax")
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """One rank's rows of one value."""
@@ -65,14 +79,9 @@ class Rows:
 
     def as_batch(self, batch: int, tokens: int) -> tuple[Tensor, Tensor | None]:
         """Each request put back together, [batch, tokens, ...], and which of those places have a row (None: all)."""
-        requests = self.tags[:, REQUEST].long()
-        if requests[0] == EVERY_REQUEST:
-            batch, requests = 1, torch.zeros_like(requests)
-        places = requests * tokens + self.tags[:, POSITION]
+        batch, latest = _rows_by_place(self.tags, batch, tokens)
         values, present = self.values, None
-        if not torch.equal(places, torch.arange(batch * tokens)):
-            # Of the rows for one place, the last stands. An engine may compute a token again.
-            latest = torch.full((batch * tokens,), -1).scatter_reduce(0, places, torch.arange(len(places)), "amax")
+        if latest is not None:
             values = values[latest]
             values[latest < 0] = 0
             present = (latest >= 0).view(batch, tokens)

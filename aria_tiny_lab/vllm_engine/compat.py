@@ -8,7 +8,7 @@ import importlib
 import importlib.metadata
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -24,6 +24,18 @@ from aria_tiny_lab.vllm_engine.cpu import ops
 Vllm = Any  # one of vLLM's objects
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
 _ACTIVATIONS = "gelu_new gelu_fast gelu_quick gelu_and_mul gelu_tanh_and_mul silu_and_mul mul_and_silu fatrelu_and_mul"
+_IMPORTED_AT_EVERY_START = (
+    "distributed.device_communicators.cpu_communicator",
+    "distributed.device_communicators.shm_broadcast",
+    "distributed.elastic_ep.elastic_execute",
+    "entrypoints.openai.cli_args",
+    "model_executor.layers.fused_moe.cpu_fused_moe",
+    "model_executor.models.llama",
+    "plugins.lora_resolvers.hf_hub_resolver",
+    "v1.attention.backends.cpu_attn",
+    "v1.core.sched.scheduler",
+    "v1.engine.core",
+)
 
 
 def prepare_to_fork() -> None:
@@ -33,8 +45,9 @@ def prepare_to_fork() -> None:
     # vLLM inspects each model class in a fresh process, to keep CUDA out of this one. A CPU can save those 10 s.
     registry._run_in_subprocess = lambda inspect: inspect()
     importlib.import_module("aria_tiny_lab.vllm_engine.cpu.worker")
-    for module in ("v1.engine.core", "v1.core.sched.scheduler", "model_executor.models.llama"):
-        importlib.import_module(f"vllm.{module}")
+    for module in _IMPORTED_AT_EVERY_START:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(f"vllm.{module}")
     # Each rank would read every installed package's entry points three times: a third of a small model's start.
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
     for group in ("vllm.general_plugins", "vllm.logits_processors"):

@@ -17,12 +17,14 @@ from aria_tiny_lab.processes.rendezvous import Rendezvous
 from aria_tiny_lab.processes.run_config import EngineArguments
 from aria_tiny_lab.processes.workload import Workload
 from aria_tiny_lab.servers.replies import Reply
+from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine import compat
 from aria_tiny_lab.vllm_engine.cpu import SWITCH
 from aria_tiny_lab.vllm_engine.probe import ON_LOAD, RENDEZVOUS
 
 if os.environ.get(SWITCH) == "1":
     compat.prepare_to_fork()
+    provenance("cpu")  # which reads the installed versions, once for all ranks
 
 
 def _sampled(answer: RequestOutput) -> list[int]:
