@@ -25,6 +25,8 @@ from aria_tiny_lab.runs.workloads import MAX_TOKENS
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 _CANNOT_RUN = ("dbrx", "gemma4_text", "gpt_oss", "granitemoeshared", "jamba", "olmo3")
+# Not harmless in 16 bits: transformers keeps its router in float32, and vLLM does not. Tokens change experts.
+_NARROW_ROUTER = "hunyuan_v1_moe"
 Reports = Iterator[tuple[str, Report]]
 
 
@@ -45,7 +47,7 @@ def trained() -> Reports:
 
 
 def in_vllm() -> Reports:
-    sound = [name for name in architectures() if not findings_of(name) and name not in _CANNOT_RUN]
+    sound = [name for name in architectures() if not findings_of(name) and name not in (*_CANNOT_RUN, _NARROW_ROUTER)]
     with VllmEngine() as engine:
         for name in sound:
             with tempfile.TemporaryDirectory() as folder:

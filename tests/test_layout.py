@@ -1,5 +1,6 @@
 import importlib
 import json
+import pkgutil
 import re
 import subprocess
 import sys
@@ -51,7 +52,8 @@ def test_the_first_editions_engine_still_has_its_switch(small_aria):
 @pytest.mark.parametrize("door", DOORS)
 def test_every_name_at_a_front_door_is_there_and_hides_no_module(door):
     package = importlib.import_module(door)
-    assert not any(isinstance(getattr(package, name), type(sys)) for name in package.__all__)
+    assert all(hasattr(package, name) for name in package.__all__)
+    assert not {module.name for module in pkgutil.iter_modules(package.__path__)} & set(package.__all__)
 
 
 def test_the_tool_names_no_incident():

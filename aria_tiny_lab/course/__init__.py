@@ -6,7 +6,7 @@ __getattr__, __all__ = lazy_names(
     __name__,
     {
         "course.claims": "claim explain_errors",
-        "course.directory": "command_for directory finding_heading",
+        "course.survey_table": "command_for directory finding_heading",
         "course.exercises": "check",
         "course.faults.benchmark": "run_cases scores",
         "course.faults.local": "rope_pairs skip_renormalisation",

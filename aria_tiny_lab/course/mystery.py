@@ -4,7 +4,6 @@ import copy
 import itertools
 import random
 import re
-from typing import Any
 
 from aria_tiny_lab.course.checker import Feedback
 from aria_tiny_lab.course.faults.case import NOISE
@@ -12,6 +11,7 @@ from aria_tiny_lab.course.faults.cases import CASES, DECODE_STEPS
 from aria_tiny_lab.course.faults.subjects import LAYERS, SUBJECTS, TRAINED, subject
 from aria_tiny_lab.devices import DTYPES
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.models.parts import DoesNotApply, Target
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.verdict import Verdict
@@ -57,8 +57,8 @@ class Mystery:
         names, layer = [name for name in SUBJECTS if name != TRAINED], draw.randrange(LAYERS)
         for name in itertools.cycle(draw.sample(names, len(names))):
             model, self.ids = subject(name, draw.randrange(2**31))
-            self.reference: Any = case.reference(model.to(DTYPES[dtype]), layer)
-            self.candidate: Any = copy.deepcopy(self.reference)
+            self.reference: Model = case.reference(model.to(DTYPES[dtype]), layer)
+            self.candidate: Model = copy.deepcopy(self.reference)
             try:
                 self._place = case.inject(Target(self.candidate, layer))
             except DoesNotApply:

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.forcing import Point
 from aria_tiny_lab.diagnosis.inside import attention_output
+from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.replay import Pass, replay_until
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.trace import Trace

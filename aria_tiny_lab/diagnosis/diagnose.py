@@ -17,7 +17,7 @@ from aria_tiny_lab.diagnosis.judge import Judge
 from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.diagnosis.same_model import require_same_model
-from aria_tiny_lab.diagnosis.schedule import coverage_of, wrong_sample
+from aria_tiny_lab.diagnosis.schedule import NO_ROWS, coverage_of, wrong_sample
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.trace import Trace
@@ -25,6 +25,7 @@ from aria_tiny_lab.verdict import Verdict
 
 # Causes that say only where a fault shows. What its own site shows is more telling.
 _SYMPTOMS = ("position", "bias")
+_UNEVEN = "the shapes change from step to step"
 
 
 def _percent(share: float) -> str:
@@ -40,6 +41,8 @@ def _what_was_compared(trace: Trace, table: pd.DataFrame, coverage: Coverage) ->
     for reason in dict.fromkeys(coverage.dropped.values()):
         labels = [label for label, why in coverage.dropped.items() if why == reason]
         notes.append(f"Not compared, since {reason}: {', '.join(labels)}.")
+    if coverage.cached_tokens:
+        notes.append(f"{coverage.cached_tokens} tokens came from the prefix cache, and are judged through later ones.")
     tied = table["tied_tokens"].max()
     if tied:
         notes.append(f"Tokens set aside at a router, since rounding could have changed their experts: up to {tied}.")
@@ -48,8 +51,9 @@ def _what_was_compared(trace: Trace, table: pd.DataFrame, coverage: Coverage) ->
 
 def _sensitivity(table: pd.DataFrame) -> str:
     """benchmarks/sensitivity.py holds it to its word."""
+    where = "Anywhere else" if table["tied_tokens"].any() else "Anywhere"
     return (
-        f"Anywhere, even in one token, it would have seen a gain of {_percent(table['token_gain_limit'].max())}, "
+        f"{where}, even in one token, it would have seen a gain of {_percent(table['token_gain_limit'].max())}, "
         f"or any other error of {_percent(table['token_error_limit'].max())}. In all the tokens of a typical module, "
         f"{_percent(table['gain_limit'].median())} and {_percent(t.TOO_LARGE * table['floor'].median())} are enough."
     )
@@ -61,8 +65,8 @@ def _doubts(table: pd.DataFrame, coverage: Coverage) -> list[str]:
         "too close to call. Record more tokens, or in float32."
         for row in table[table["status"] == DOUBTFUL].head(1).itertuples()
     ]
-    if OTHER_SHAPE in coverage.dropped.values():
-        doubts.append("Some of the trace could not be compared. Check that both models have the same config.")
+    if {OTHER_SHAPE, NO_ROWS, _UNEVEN} & set(coverage.dropped.values()):
+        doubts.append("Some of the run could not be compared, as is said below.")
     if table["gain_limit"].count() < t.ENOUGH_VALUES:
         doubts.append("Too few of the trace's modules could be paired with the reference's.")
     return doubts
@@ -106,7 +110,8 @@ def diagnose(reference: Model, trace: Trace) -> Report:
     replay(reference, trace, Pass.BASELINE, judge.keep_baseline)
     dropped = replay(reference, trace, Pass.EXACT, judge.judge).dropped
     table = pd.DataFrame(judge.rows)
-    coverage = replace(coverage_of(trace), comparisons=len(table), dropped=dropped)
+    dropped |= dict.fromkeys(trace.uneven, _UNEVEN)
+    coverage = coverage_of(trace) + Coverage(comparisons=len(table), dropped=dropped)
     notes = _what_was_compared(trace, table, coverage)
     report = Report(Verdict.NOISE, None, None, notes, table, dict(trace.provenance), coverage=coverage)
 

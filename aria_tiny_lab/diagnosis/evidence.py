@@ -15,7 +15,7 @@ from torch.linalg import vecdot, vector_norm
 
 from aria_tiny_lab.diagnosis import stretches
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.forcing import Point
+from aria_tiny_lab.diagnosis.point import Point
 
 NOISE, DOUBTFUL, FAULT = "noise", "doubtful", "fault"
 
@@ -212,7 +212,7 @@ class Evidence:
     def has_live_padding(self) -> bool:
         if not self.extra_columns:
             return False
-        return bool((self.pick(self.point.candidate[..., -self.extra_columns :]) > t.MASKED_LOGIT).any())
+        return not (self.pick(self.point.candidate[..., -self.extra_columns :]) <= t.MASKED_LOGIT).all()  # or NaN
 
     def _leans_as_truncation_does(self, eps: float) -> bool:
         lowest, highest = (bound * eps for bound in t.TRUNCATION_GAIN)

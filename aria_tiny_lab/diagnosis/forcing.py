@@ -5,58 +5,23 @@ differ only through the code that ran since the previous replacement. There are 
 for a transformers model's trace, and `StreamForcing` for an engine's.
 """
 
-import re
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.diagnosis.point import Choice, Point
 from aria_tiny_lab.tracing.layout import by_token
 from aria_tiny_lab.tracing.rows import LOGITS, Key
-from aria_tiny_lab.tracing.sites import Role, Site, sites_by_name, sites_by_role
+from aria_tiny_lab.tracing.sites import Role, Site
 from aria_tiny_lab.tracing.trace import Trace
 
 STREAM = "the residual stream"
 OTHER_SHAPE = "the shapes differ from the reference's"
-_UNPAIRED = "the engine's modules differ, so they are judged through what follows them"
-_LAYER = re.compile(r".*?\.\d+(?=\.|$)")  # "model.layers.3", at the start of a module's name
 
 
-class Choice(NamedTuple):
-    """One call of top-k, as in a router."""
-
-    serial: int
-    scores: Tensor  # [batch, tokens, options]
-    k: int
-
-
-@dataclass
-class Point:
-    """One comparison. Tensors are [batch, tokens, width]."""
-
-    key: Key
-    place: str  # the module whose code made this value
-    what: str
-    reference: Tensor
-    candidate: Tensor
-    present: Tensor | None = None  # [batch, tokens]: which tokens the candidate computed, if not all
-    branches: dict[str, Tensor] = field(default_factory=dict)  # values that may have been added up to give it
-    choices: list[Choice] = field(default_factory=list)  # those that it depends on
-    module_input: Tensor | None = None  # set when the value is a module's output
-    is_norm: bool = False
-    forced: bool = True
-    between: tuple[str, str] | None = None  # two modules, if the value was made by the code between them
-
-    @property
-    def norm_input(self) -> Tensor | None:
-        return self.module_input if self.is_norm else None
-
-
-class _Recorded(NamedTuple):
+class Recorded(NamedTuple):
     key: Key
     values: Tensor
     present: Tensor | None
@@ -104,10 +69,10 @@ class Forcing:
     def _by_token(self, tensor: Tensor) -> Tensor | None:
         return by_token(tensor, self._batch, self._tokens)
 
-    def _read(self, key: Key) -> _Recorded:
-        return _Recorded(key, *self.trace.as_batch(key), self.trace.rows[key][0].values.data_ptr())
+    def _read(self, key: Key) -> Recorded:
+        return Recorded(key, *self.trace.as_batch(key), self.trace.rows[key][0].values.data_ptr())
 
-    def _recorded(self, key: Key, reference: Tensor) -> _Recorded | None:
+    def _recorded(self, key: Key, reference: Tensor) -> Recorded | None:
         if key not in self.trace.rows or self._by_token(reference) is None:
             return None
         recorded = self._read(key)
@@ -117,7 +82,7 @@ class Forcing:
         self.dropped[key.label] = OTHER_SHAPE
         return None
 
-    def _was_handed_on(self, recorded: _Recorded, reference: Tensor) -> bool:
+    def _was_handed_on(self, recorded: Recorded, reference: Tensor) -> bool:
         """Whether this is the value that was last forced, untouched on both sides."""
         if self._last_forced is None:
             return False
@@ -132,7 +97,7 @@ class Forcing:
                 branches[name] = rows
         return branches
 
-    def _point(self, recorded: _Recorded, place: str, what: str, reference: Tensor) -> Point | None:
+    def _point(self, recorded: Recorded, place: str, what: str, reference: Tensor) -> Point | None:
         if self._was_handed_on(recorded, reference):
             return None
         expected = self._by_token(reference)
@@ -142,7 +107,7 @@ class Forcing:
         point.branches, point.choices = self._branches_like(expected), list(self._choices)
         return point
 
-    def _compare_input(self, recorded: _Recorded, site: Site, parent: str, reference: Tensor) -> None:
+    def _compare_input(self, recorded: Recorded, site: Site, parent: str, reference: Tensor) -> None:
         """A wrong input is the fault of the code that ran before the module, which is its parent's."""
         between = self._previous or "the input", site.module
         place = parent or "the code between {} and {}".format(*between)
@@ -151,7 +116,7 @@ class Forcing:
             self.observe(point)
 
     def _compare_output(
-        self, recorded: _Recorded, site: Site, reference: Tensor, what: str = "output", forced: bool = True
+        self, recorded: Recorded, site: Site, reference: Tensor, what: str = "output", forced: bool = True
     ) -> None:
         if point := self._point(recorded, site.module, what, reference):
             given = self._frames[-1].branches.get(STREAM)
@@ -159,7 +124,7 @@ class Forcing:
             point.is_norm, point.forced = site.role == Role.NORM, forced
             self.observe(point)
 
-    def _force(self, recorded: _Recorded, reference: Tensor) -> Tensor:
+    def _force(self, recorded: Recorded, reference: Tensor) -> Tensor:
         forced = recorded.values.to(reference.device, reference.dtype, copy=True)
         if recorded.present is not None:  # for a token that the candidate did not compute, the reference's stands
             absent = ~recorded.present.to(forced.device)
@@ -182,106 +147,3 @@ class Forcing:
         self._previous = site.module
         if outputs and outputs[0].is_floating_point():
             self._frames[-1].branches[site.module.rpartition(".")[2]] = outputs[0]
-
-
-class ModuleForcing(Forcing):
-    """Both models have the same modules, so every input and output is forced."""
-
-    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
-        super().__init__(trace, observe)
-        self.sites = sites_by_name(model)
-
-    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> Tensor | None:
-        if not inputs:
-            self._open(site, None, None)
-            return None
-        recorded = self._recorded(Key(site.label, call, "in"), inputs[0])
-        if recorded is None:
-            self._open(site, inputs[0], inputs[0])
-            return None
-        self._compare_input(recorded, site, self._frames[-1].module, inputs[0])
-        forced = self._force(recorded, inputs[0])
-        self._open(site, inputs[0], forced)
-        return forced
-
-    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> list[Tensor] | None:
-        found = {}
-        for index, output in enumerate(outputs):
-            if recorded := self._recorded(Key(site.label, call, f"out{index}"), output):
-                found[index] = recorded
-        routing = _routing_outputs(outputs, found)
-        forced = list(outputs)
-        for index in [index for index in found if index not in routing] + routing:
-            reference, recorded = outputs[index], found[index]
-            if index in routing:  # a router may list its experts in any order
-                reference = reference.gather(-1, outputs[routing[0]].argsort())
-                recorded = recorded._replace(values=recorded.values.gather(-1, found[routing[0]].values.argsort()))
-            self._compare_output(recorded, site, reference, f"output {index}" if index else "output")
-            forced[index] = self._force(found[index], outputs[index])
-        if routing or (found and site.role == Role.NORM):
-            self._choices.clear()
-        self._close(site, forced)
-        return forced if found else None
-
-
-def _routing_outputs(outputs: list[Tensor], found: dict[int, _Recorded]) -> list[int]:
-    """Which outputs are a router's choice of experts and, after it, their weights. The choice is judged first."""
-    choices = [index for index in found if not outputs[index].is_floating_point()]
-    if not choices:
-        return []
-    choice = choices[0]
-    return [choice] + [index for index in found if index != choice and outputs[index].shape == outputs[choice].shape]
-
-
-class StreamForcing(Forcing):
-    """An engine may reduce or scale a branch just outside its module, so only the norms are forced.
-
-    A norm's input is overwritten in place, which forces the residual stream with it.
-    """
-
-    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
-        super().__init__(trace, observe)
-        self._residuals: dict[str, Tensor] = {}  # for blocks that are handed the stream, to add it themselves
-        sites = sites_by_role(model)
-        in_reference = Counter(site.label for site in sites)
-        in_engine = Counter(site.label for site in trace.sites)
-        self.dropped |= {label: _UNPAIRED for label, count in in_reference.items() if in_engine[label] != count}
-        self.sites = [site for site in sites if site.label not in self.dropped]
-        for mlp in [site for site in self.sites if site.role == Role.MLP]:  # its parts are watched as its branches
-            for name, _ in model.get_submodule(mlp.module).named_children():
-                self.sites.append(Site("branch", f"{mlp.module}.{name}", Role.MODULE))
-
-    def enter(self, site: Site, call: int, inputs: list[Tensor]) -> Tensor | None:
-        stream = inputs[0] if inputs else None
-        recorded = None if stream is None else self._recorded(Key(site.label, call, "in"), stream)
-        if stream is None or recorded is None:
-            if len(inputs) > 1 and inputs[1].shape == inputs[0].shape:
-                self._residuals[site.module] = inputs[1].clone()
-            self._open(site, stream, stream)
-            return None
-        layer = _LAYER.match(self._previous)
-        self._compare_input(recorded, site, layer[0] if layer else self._previous.rpartition(".")[0], stream)
-        stream.copy_(self._force(recorded, stream))
-        self._frames[-1].branches = {STREAM: stream.clone()}
-        self._open(site, stream, stream)
-        return stream
-
-    def leave(self, site: Site, call: int, outputs: list[Tensor]) -> list[Tensor] | None:
-        recorded = self._recorded(Key(site.label, call, "out0"), outputs[0]) if outputs else None
-        forced = None
-        if recorded and site.role == Role.NORM:
-            self._compare_output(recorded, site, outputs[0])
-            forced = [self._force(recorded, outputs[0]), *outputs[1:]]
-            self._choices.clear()
-        elif recorded:
-            self._compare_output(recorded, site, self._as_cut(site, outputs[0], recorded), forced=False)
-        self._close(site, forced or outputs)
-        return forced
-
-    def _as_cut(self, site: Site, output: Tensor, recorded: _Recorded) -> Tensor:
-        """The reference's block may add the residual itself, where the engine's leaves that to its layer."""
-        if site.module not in self._residuals:
-            return output
-        candidate = recorded.values.to(output.device).reshape(output.shape)
-        without = output - self._residuals.pop(site.module)
-        return min(output, without, key=lambda value: torch.dist(value.float(), candidate.float()).item())

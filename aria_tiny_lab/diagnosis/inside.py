@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
-from aria_tiny_lab.diagnosis.forcing import Point
+from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.replay import Pass, Uncast, replay_until
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.hooks import watching

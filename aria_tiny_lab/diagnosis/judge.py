@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
-from aria_tiny_lab.diagnosis.forcing import Point
+from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.report import Row
 from aria_tiny_lab.diagnosis.schedule import decoded_tokens
 from aria_tiny_lab.tracing.rows import Key

@@ -7,8 +7,10 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.forcing import ModuleForcing, Point, StreamForcing
+from aria_tiny_lab.diagnosis.module_forcing import ModuleForcing
+from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.precision import running_in
+from aria_tiny_lab.diagnosis.stream_forcing import StreamForcing
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.hooks import Watcher, evaluating, watching

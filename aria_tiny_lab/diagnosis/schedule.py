@@ -9,6 +9,8 @@ from aria_tiny_lab.diagnosis.evidence import Evidence
 from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
 from aria_tiny_lab.tracing.trace import Trace
 
+NO_ROWS = "the trace has no rows for them"
+
 
 def prompt_lengths(trace: Trace) -> torch.Tensor:
     return torch.tensor([request.prompt_length for request in trace.requests])
@@ -27,11 +29,14 @@ def coverage_of(trace: Trace) -> Coverage:
     in_prompt = tags[:, POSITION] < prompt_lengths(trace)[tags[:, REQUEST]]
     prefill_steps = tags[in_prompt][:, [REQUEST, STEP]].unique(dim=0)
     request_steps = tags[:, [REQUEST, STEP]].unique(dim=0)
+    cached = real & (computed.cumsum(1) == 0) & computed.any(1, keepdim=True)  # a hit is always a prefix
+    lost = int((real & ~computed & ~cached).sum())
     return Coverage(
+        dropped={f"{lost} of the tokens": NO_ROWS} if lost else {},
         requests=len(trace.requests),
         tokens=int((real & computed).sum()),
         decoded_tokens=int((~in_prompt).sum()),
-        cached_tokens=int((real & ~computed).sum()),
+        cached_tokens=int(cached.sum()),
         split_prefills=int((prefill_steps[:, 0].bincount() > 1).sum()),
         shared_steps=int((request_steps[:, 1].bincount() > 1).sum()),
     )

@@ -12,7 +12,7 @@ ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and 
 LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
 NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
 TIED = 4  # a top-k choice is tied when its margin is under this many times the scores' own error
-BEYOND_A_FLIP = 10  # a relative error that no change of experts gives, so it counts even on a tie
+BEYOND_A_FLIP = 4  # a relative error that no change of experts gives, so it counts even on a tie
 MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
 
 # Does the error lean one way?

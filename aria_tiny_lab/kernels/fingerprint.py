@@ -11,14 +11,14 @@ from aria_tiny_lab.kernels.casts import Rounding
 from aria_tiny_lab.kernels.norm_arithmetic import Accumulation, Arithmetic, Eps, Plain
 
 _EPS = 1e-5
-# A float32 sum in another order, or an approximate rsqrt, moves a few outputs in 100,000. The closest two accounts
+# A float32 sum in another order, or an approximate rsqrt, moves a few outputs in 100,000. The closest two hypotheses
 # differ in several outputs in 100.
 _FITS = 0.998
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """What a kernel does. The first six fields are None when no known account fits."""
+    """What a kernel does. The first six fields are None when no known hypothesis fits."""
 
     accumulation: Accumulation | None
     rounding: Rounding | None
@@ -27,7 +27,7 @@ class Fingerprint:
     rounds_variance: bool | None
     rounds_reciprocal: bool | None
     bias: float  # mean relative error on ordinary rows; negative is toward zero
-    agreement: float  # share of the probe's outputs that the best account gives bit for bit
+    agreement: float  # share of the probe's outputs that the best hypothesis gives bit for bit
 
     @property
     def known(self) -> bool:
@@ -35,7 +35,7 @@ class Fingerprint:
 
     def __str__(self) -> str:
         if not self.known:
-            return f"no known account fits (the best gives {self.agreement:.1%} of outputs); bias {self.bias:+.3%}"
+            return f"no known hypothesis fits (the best gives {self.agreement:.1%} of outputs); bias {self.bias:+.3%}"
         casts = {0: "no cast", 1: f"one cast ({self.rounding})", 2: f"two casts ({self.rounding})"}
         parts = [f"sum in {self.accumulation}", casts[self.roundings or 0], f"eps {self.eps}"]
         parts += ["variance rounded to bfloat16"] * bool(self.rounds_variance)
@@ -56,14 +56,14 @@ def _probe(width: int) -> tuple[Tensor, Tensor]:
 
 
 def _scores(x: Tensor, weight: Tensor, got: Tensor) -> dict[Arithmetic, float]:
-    """Each account's share of `got`. Simplest first, so that a tie goes to the account that assumes least."""
+    """Each hypothesis's share of `got`. Simplest first, so that a tie goes to the hypothesis that assumes least."""
     scores = {}
     for reciprocal, variance, total, eps in itertools.product((False, True), (False, True), Accumulation, Eps):
         base = Arithmetic(accumulation=total, rounds_variance=variance, rounds_reciprocal=reciprocal, eps=eps)
         normed = x * base.reciprocal_rms(x, _EPS)
         for rounding, roundings in itertools.product(Rounding, (1, 2)):
-            account = replace(base, rounding=rounding, roundings=roundings)
-            scores[account] = (account.weigh_and_cast(normed, weight) == got).float().mean().item()
+            hypothesis = replace(base, rounding=rounding, roundings=roundings)
+            scores[hypothesis] = (hypothesis.weigh_and_cast(normed, weight) == got).float().mean().item()
     return scores
 
 

@@ -18,6 +18,8 @@ from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.verdict import Verdict
 
+_BY_GRAVITY = (Verdict.NOISE, Verdict.INCONCLUSIVE, Verdict.PRECISION, Verdict.LOGIC)
+
 
 def record_workloads(live: LiveEngine, names: Sequence[str]) -> dict[str, Trace]:
     return {name: live.record(RECIPES[name].build(live.config.checkpoint)) for name in names}
@@ -25,10 +27,6 @@ def record_workloads(live: LiveEngine, names: Sequence[str]) -> dict[str, Trace]
 
 def load_reference(config: RunConfig) -> Model:
     return config.checkpoint.load(config.dtype, attn_implementation="eager")
-
-
-def _gravity(report: Report) -> tuple[bool, bool]:
-    return report.verdict.is_fault, report.verdict == Verdict.INCONCLUSIVE
 
 
 def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool = True) -> Report:
@@ -39,7 +37,7 @@ def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool =
     reports = {name: diagnose(reference, trace) for name, trace in traces.items()}
     missed = [name for name, report in reports.items() if not RECIPES[name].happened(report.coverage)]
     missed = [name for name in missed if reports[name].verdict == Verdict.NOISE]
-    lead = replace(max(reports.values(), key=_gravity))
+    lead = replace(max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict)))
     for name in missed:
         reports[name].verdict = Verdict.INCONCLUSIVE
     if missed and required and not lead.verdict.is_fault:

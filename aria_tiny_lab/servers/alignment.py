@@ -16,7 +16,7 @@ Outputs = ArrayLike | PathLike | dict | Sequence[dict | Reply]
 _TRAINED_STEP = 2**-4  # bfloat16's at logits from 8 to 16, which is where trained models put their first choices
 # Why positions are left out.
 _NO_VALUE = "have null or -9999 for a logprob, which is how a server writes NaN"
-_CUT_SHORT = "are missing on one side, whose reply is cut short"
+_CUT_SHORT = "are missing on one side, whose reply is cut short or has no logprobs"
 _PARTED = "come after the two texts part (score the same text on both sides)"
 _NOTHING_IN_COMMON = "list no token that can be compared"
 
@@ -25,15 +25,12 @@ def _as_replies(outputs: Outputs, side: str) -> list[Reply] | None:
     """None for an array."""
     if isinstance(outputs, str | PathLike):
         return replies.load(outputs)
-    found = []
-    for item in outputs if isinstance(outputs, list | tuple) else [outputs]:
-        if isinstance(item, Reply):
-            found.append(item)
-        elif isinstance(item, dict):
-            found += replies.parse(item, side)
-        else:
-            return None
-    return found or None
+    items: list = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    if items and all(isinstance(item, Reply) for item in items):
+        return items
+    if items and all(isinstance(item, dict) for item in items):
+        return replies.parse_all(items, side)
+    return None
 
 
 def _is_unusable(token: Token, logprob: float) -> bool:
@@ -69,6 +66,9 @@ def _first_difference(a: Reply, b: Reply, sequence: int) -> int | None:
 def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candidate: Reply) -> None:
     """Only the positions that both sides predicted from the same context can be compared."""
     shorter, longer = sorted((len(reference.tokens), len(candidate.tokens)))
+    if not longer:  # a choice that has no logprobs on either side had at least one position
+        alignment.handed_in += 1
+        alignment.left_out[_NO_VALUE] += 1
     parting = _first_difference(reference, candidate, sequence)
     shared = shorter if parting is None else parting + 1
     if shared < longer:

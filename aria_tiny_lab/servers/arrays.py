@@ -86,11 +86,18 @@ def _positions_of(sequence: int, reference: np.ndarray, candidate: np.ndarray) -
         yield measured
 
 
-def _counts_of_wrong(reference: np.ndarray, candidate: np.ndarray, positions: list[Position]) -> np.ndarray:
-    """For each token of the vocabulary, the positions at which it is far off. It may never be among the best."""
+def _measure_vocabulary(reference: np.ndarray, candidate: np.ndarray, positions: list[Position]) -> np.ndarray:
+    """Sets each position's largest error. Returns, for each token, the number of positions at which it is far off."""
+    errors = np.where(np.maximum(reference, candidate) > _MASKED, np.abs(candidate - reference), 0)
+    for position, largest in zip(positions, errors.max(-1).tolist(), strict=True):
+        position.largest_error = largest
     steps = np.array([max(each.grid, each.assumed_step) for each in positions], np.float32)
-    is_far = np.abs(candidate - reference) > _WRONG_TOKEN * steps[:, None]
-    return (is_far & (np.maximum(reference, candidate) > _MASKED)).sum(0)
+    return (errors > _WRONG_TOKEN * steps[:, None]).sum(0)
+
+
+def _is_padding(position: Position) -> bool:
+    """Both sides hold one constant, as after `logits * mask`. Such rows would spoil the estimate of the step."""
+    return position.spread == position.error == position.largest_error == 0
 
 
 def _wrong_tokens(counts: list[np.ndarray], length: int) -> dict[int, list[int]]:
@@ -120,8 +127,8 @@ def align_arrays(reference: ArrayLike, candidate: ArrayLike) -> Alignment:
             if np.isnan(expected).any():
                 raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
             positions = list(_positions_of(sequence, expected, got))
-            counts.append(_counts_of_wrong(expected, got, positions))
-            alignment.positions += positions
+            counts.append(_measure_vocabulary(expected, got, positions))
+            alignment.positions += [each for each in positions if not _is_padding(each)]
     if alignment.hides_grid:
         for each in alignment.positions:
             each.grid = max(each.grid, each.assumed_step)

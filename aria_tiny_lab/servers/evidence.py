@@ -24,6 +24,8 @@ _GROSS = 0.6  # no rounding does this to the typical position, however few there
 _BEYOND_A_FLIP = 1.5  # for one position
 _BEYOND_A_FLIP_STEPS = 64  # of the assumed ones: half the height of the best logit above the mean
 _WIDE_HEAD, _WIDE_HEAD_STEPS = 0.05, 0.5  # less than both could be a 16-bit model whose head works in float32
+_FLOAT32_OUTLIER = 1e-2
+_FAR_TOKEN_FLOORS, _FAR_TOKEN_ERRORS = 16, 8  # the largest of 100,000 normal errors is under 5 times their rms
 _UNLIKELY, _IMPOSSIBLE = 1e-2, 1e-7  # chances of a stretch of large errors
 _ENOUGH_POSITIONS = 8
 _STEP_OF_SPREAD = 2**-8  # logits near zero have a fine grid, and are no less noisy for that
@@ -68,7 +70,18 @@ class Evidence:
             self.step = float(max(grid, least * _FLOAT16_STEP) if is_its_own_grid else self.step * _FLOAT16_STEP)
 
     def _is_beyond_float32(self) -> bool:
-        return not self.in_16_bits and np.quantile(self.errors, 1 - SOME_LARGE) > FLOAT32_NOISE
+        if self.in_16_bits:
+            return False
+        has_outlier = (self.errors[self._column("sure")] > _FLOAT32_OUTLIER).any()
+        return has_outlier or np.quantile(self.errors, 1 - SOME_LARGE) > FLOAT32_NOISE
+
+    def _in_float32_terms(self) -> tuple[float, str]:
+        """The typical error of the positions that float32 cannot excuse, and that in words."""
+        if self.typical > FLOAT32_NOISE:
+            return self.typical, self.in_nats
+        beyond = self.errors[self.errors > FLOAT32_NOISE]
+        size = float(np.median(beyond))
+        return size, f"{len(beyond)} of {len(self.errors)} positions differ, by about {nats(size)}"
 
     def _not_a_number(self) -> Finding | None:
         broken = np.isnan(self.errors)
@@ -123,13 +136,14 @@ class Evidence:
     def _too_much_for_float32(self) -> Finding | None:
         if not self._is_beyond_float32():
             return None
-        sentence = f"{self.in_nats}: too much for float32. Something is narrower, or slightly wrong."
+        size, in_words = self._in_float32_terms()
+        sentence = f"{in_words}: too much for float32. Something is narrower, or slightly wrong."
         if self.dtype is None:
-            could_be_a_wide_head = self.typical <= min(_WIDE_HEAD, _WIDE_HEAD_STEPS * self.step)
+            could_be_a_wide_head = size <= min(_WIDE_HEAD, _WIDE_HEAD_STEPS * self.step)
             if self.alignment.dtype != "float32" or could_be_a_wide_head:
                 return None
             sentence += " Both arrays are float32 and lie on no 16-bit grid; if a model ran in 16 bits, give its dtype."
-        return Finding(precision_defect("too few bits", sentence, typical=self.typical), self.errors > FLOAT32_NOISE)
+        return Finding(precision_defect("too few bits", sentence, typical=size), self.errors > FLOAT32_NOISE)
 
     def fault(self) -> Finding | None:
         tests = (self._not_a_number, self._most_positions, self._confident_choice, self._some_positions)
@@ -141,6 +155,11 @@ class Evidence:
         limit = np.minimum(_BEYOND_A_FLIP, _BEYOND_A_FLIP_STEPS * self._column("assumed_step"))
         return self.large & ((self.errors > limit) | self._column("is_rescaled"))
 
+    def _has_a_far_token(self) -> np.ndarray:
+        """Whether any token of the whole vocabulary is much further off than the position's best ones are."""
+        floors = np.maximum(self.floor, self._column("assumed_step") * self.in_16_bits)
+        return self._column("largest_error") > np.maximum(_FAR_TOKEN_FLOORS * floors, _FAR_TOKEN_ERRORS * self.errors)
+
     def _worst_sequence(self) -> tuple[int, float]:
         """The one with the largest typical error, and that in steps. Its own grid may be coarser than the others'."""
         numbers, starts = np.unique(self.sequences, return_index=True)
@@ -150,10 +169,14 @@ class Evidence:
 
     def doubt(self) -> str | None:
         """Why this is not rounding noise, though it is no clear fault."""
+        far = self._has_a_far_token()
+        if far.any():
+            place = self.alignment.positions[far.argmax()].place
+            return f"at {far.sum()} of the positions, from {place}, tokens outside the best are far off."
         if self.errors.max() <= FLOAT32_NOISE:
             return None
         if self._is_beyond_float32():
-            return f"{self.in_nats}: too much for float32, and fine for 16 bits. Say which dtype ran."
+            return f"{self._in_float32_terms()[1]}: too much for float32, and fine for 16 bits. Say which dtype ran."
         if self.is_short:
             return f"{self.in_steps}, on too few positions. Score the same text on both sides."
         advice = "Compare the modules instead."

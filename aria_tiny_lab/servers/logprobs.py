@@ -61,7 +61,10 @@ def _when_clean(evidence: Evidence) -> tuple[str, list[str]]:
     if evidence.errors.max() <= FLOAT32_NOISE:
         reason = f"no position differs by more than {nats(evidence.errors.max())}"
     unseen = FAULT * evidence.step if evidence.in_16_bits else FLOAT32_NOISE
-    limits = [f"A fault that moves most logprobs by less than {nats(unseen)} could have gone unseen."]
+    in_a_few = (
+        f", or those of a few positions by less than {nats(LARGE * evidence.step)}," if evidence.in_16_bits else ""
+    )
+    limits = [f"A fault that moves most logprobs by less than {nats(unseen)}{in_a_few} could have gone unseen."]
     if evidence.large.any():
         limits.append(
             f"Errors above {nats(LARGE * evidence.step)} are taken for router flips, at {evidence.large.sum()} of "

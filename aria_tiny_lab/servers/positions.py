@@ -28,6 +28,7 @@ class Position:
     grid: float  # 0 if the logits lie on none
     spread: float  # of the reference's logprobs
     is_rescaled: bool  # the candidate's logits are one multiple of the reference's, as with another temperature
+    largest_error: float = 0.0  # in the whole vocabulary, which only arrays have
 
     @property
     def place(self) -> str:

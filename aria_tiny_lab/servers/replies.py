@@ -51,6 +51,11 @@ def _known(entries: Iterable[tuple[Token, Json]]) -> Known:
     return known
 
 
+def _with_own(own: tuple[Token, Json], top: Iterable[tuple[Token, Json]]) -> Known:
+    """The token's own entry stands, whatever the list of the best says of it or of one that decodes alike."""
+    return _known([own]) | _known(entry for entry in top if entry[0] != own[0])
+
+
 def _ranks(entry: Json) -> list[int]:
     return [fields.get("rank") or 0 for fields in entry.values()]
 
@@ -82,7 +87,7 @@ def _from_chat(content: list[Json]) -> Reply:
         listed = [at, *(at.get("top_logprobs") or ())]
         entries = [(_token(each["token"], each.get("bytes")), each["logprob"]) for each in listed]
         reply.tokens.append(entries[0][0])
-        reply.logprobs.append(_known(entries))
+        reply.logprobs.append(_with_own(entries[0], entries[1:]))
     return reply
 
 
@@ -92,7 +97,7 @@ def _from_completion(logprobs: Json) -> Reply:
     for token, own, top in zip(reply.tokens, logprobs["token_logprobs"], tops, strict=True):
         others = [(_token(text), value) for text, value in (top or {}).items()]
         is_first_of_echo = not reply.logprobs and own is None and not others
-        reply.logprobs.append({} if is_first_of_echo else _known([(token, own), *others]))
+        reply.logprobs.append({} if is_first_of_echo else _with_own((token, own), others))
     return reply
 
 
@@ -109,7 +114,7 @@ def _from_choice(choice: Json, body: Json) -> list[Reply]:
         replies.append(reply)
     if prompt:
         replies.insert(0, _from_prompt_logprobs(prompt, holder.get("prompt_token_ids")))
-    return replies
+    return replies or [Reply([], [])]  # it has no logprobs, which the comparison must count
 
 
 def _from_choices(body: Json) -> list[Reply]:
@@ -125,8 +130,7 @@ def is_error(body: Json) -> bool:
     return isinstance(body, dict) and bool(body.get("error") or body.get("object") == "error")
 
 
-def parse(body: Json, source: str) -> list[Reply]:
-    """The sequences in one response."""
+def _sequences(body: Json, source: str) -> list[Reply]:
     if is_error(body):
         error_text = one_line(json.dumps(body.get("error") or body), 200)
         raise LabError(f"{source} is a server's error, not a reply: {error_text}")
@@ -138,11 +142,23 @@ def parse(body: Json, source: str) -> list[Reply]:
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise LabError(f"{source} has malformed logprobs ({one_line(error)}).") from error
     values = [value for reply in replies for known in reply.logprobs for value in known.values()]
-    if not any(reply.tokens for reply in replies):
-        raise LabError(f'{source} holds no logprobs. Ask for them: "logprobs": 5, or "prompt_logprobs": 5.')
     if any(value > _ABOVE_ZERO for value in values):
         raise LabError(f"{source} holds values above 0, so they are logits. Serve with --logprobs-mode raw_logprobs.")
     return replies
+
+
+def parse_all(bodies: list[Json], source: str) -> list[Reply]:
+    """The sequences in these responses."""
+    replies = []
+    for number, body in enumerate(bodies, 1):
+        replies += _sequences(body, f"{source} (reply {number})" if len(bodies) > 1 else source)
+    if not any(reply.tokens for reply in replies):
+        raise LabError(f'{source} holds no logprobs. Ask for them: "logprobs": 5, or "prompt_logprobs": 5.')
+    return replies
+
+
+def parse(body: Json, source: str) -> list[Reply]:
+    return parse_all([body], source)
 
 
 def documents(text: str, source: str) -> Iterator[Json]:
@@ -163,6 +179,4 @@ def load(path: str | PathLike) -> list[Reply]:
     bodies = list(documents(read_text(path, MAX_BYTES), str(path)))
     if not bodies:
         raise LabError(f"{path} is empty.")
-    if len(bodies) == 1:
-        return parse(bodies[0], str(path))
-    return [reply for number, body in enumerate(bodies, 1) for reply in parse(body, f"{path} (reply {number})")]
+    return parse_all(bodies, str(path))

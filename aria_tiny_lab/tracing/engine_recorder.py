@@ -108,6 +108,9 @@ class EngineRecorder:
 
     def trace(self, requests: list[tuple[list[int], Request]], dtype: torch.dtype, **about: object) -> Trace:
         """Each request comes with all the tokens that it was run on. `about` joins the provenance."""
+        rows = self._rows()
+        judged = {site.label for site in self.sites if site.role != Role.INNER}
+        left_out = {key.label for _, values in self._steps for key in values if key not in rows}
         sequences = [torch.tensor(ids) for ids, _ in requests]
         return Trace(
             input_ids=pad_sequence(sequences, batch_first=True),
@@ -118,6 +121,7 @@ class EngineRecorder:
             requests=[request for _, request in requests],
             pairing=Pairing.BY_ROLE,
             sites=self.sites,
-            rows=self._rows(),
+            rows=rows,
+            uneven=sorted(judged & left_out),
             weights=self._weights(),
         )

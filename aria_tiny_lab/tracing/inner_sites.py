@@ -39,7 +39,7 @@ def _sites_of(block: Site, path: str, module: nn.Module) -> Iterator[Site]:
             yield Site(label, name, Role.INNER, Join.CONCATENATE, Join.WHOLE)
         elif not getattr(module, "skip_bias_add", False):  # or the sum would hold the bias once for each rank
             yield Site(label, name, Role.INNER, Join.CONCATENATE, Join.SUM)
-    elif _is_a(module, "ReplicatedLinear"):
+    elif _is_a(module, "ReplicatedLinear") or (path == "gate" and isinstance(module, nn.Linear)):
         yield Site(label, name, Role.INNER)
     elif path in (ROTARY, ATTENTION_KERNEL) or is_norm(module):
         yield Site(label, name, Role.INNER, Join.CONCATENATE, Join.CONCATENATE)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.tracing.rows import Key
+from aria_tiny_lab.tracing.rows import LOGITS, Key
 from aria_tiny_lab.tracing.sites import Join, Site
 from aria_tiny_lab.tracing.trace import Trace
 
@@ -35,6 +35,8 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
             continue
         first = shards[0].values
         gaps = [_gap(first, other.values) for other in others if not torch.equal(first, other.values)]
+        if key != LOGITS and len(others) < len(traces) - 1:  # only rank 0 keeps the logits
+            gaps.append(math.inf)
         if gaps:
             merged.rank_gaps[key] = max(gaps)
     merged.provenance["ranks"] = len(traces)

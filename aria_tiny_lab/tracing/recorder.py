@@ -26,9 +26,19 @@ class _Copy(NamedTuple):
     values: Tensor
 
 
+def _fill_missing_logits(steps: list[dict[Key, Tensor]]) -> None:
+    """A step that lacks part of the vocabulary is a fault, so it must stay in the trace."""
+    width = max(step[LOGITS].shape[-1] for step in steps)
+    for step in steps:
+        missing = width - step[LOGITS].shape[-1]
+        if missing:
+            step[LOGITS] = torch.nn.functional.pad(step[LOGITS], (0, missing), value=torch.nan)
+
+
 class _Recorder:
     def __init__(self) -> None:
         self.steps: list[dict[Key, Tensor]] = [{}]
+        self.uneven: list[str] = []
         self._copies: dict[int, _Copy] = {}
 
     def _copy(self, tensor: Tensor) -> Tensor:
@@ -59,6 +69,7 @@ class _Recorder:
     def rows(self, batch: int, step_lengths: list[int]) -> dict[Key, list[Rows]]:
         """The values that had a row for each token in every step."""
         steps, rows = self.steps[:-1], {}
+        _fill_missing_logits(steps)
         tags = {size: tags_of_batch(batch, step_lengths, shared=size < batch) for size in (1, batch)}
         joined: dict[tuple[int, ...], Rows] = {}  # by the copies that they are made of
         for key in steps[0]:
@@ -67,6 +78,8 @@ class _Recorder:
                 continue
             axis = token_axis([part.shape for part in parts], batch, step_lengths)
             if axis is None:
+                if key.part == "out0" and token_axis([parts[0].shape], batch, step_lengths[:1]) == 1:
+                    self.uneven.append(key.label)
                 continue
             copies = tuple(map(id, parts))
             if copies not in joined:
@@ -120,4 +133,5 @@ def record(
         sites=sites,
         rows=recorder.rows(batch, step_lengths),
         weights=_weights(model),
+        uneven=recorder.uneven,
     )

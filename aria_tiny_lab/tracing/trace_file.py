@@ -61,6 +61,7 @@ def _encode(trace: Contents) -> tuple[Header, dict[str, Tensor]]:
         "sites": list(map(vars, trace.sites)),
         "values": values,
         "rank_gaps": [[*key, gap] for key, gap in trace.rank_gaps.items()],
+        "uneven": trace.uneven,
         "weights": {name: vars(weight) for name, weight in trace.weights.items()},
         "attachments": {name: tensors.add(f"attached {name}", tensor) for name, tensor in trace.attachments.items()},
     }
@@ -91,6 +92,7 @@ def _decode(header: Header, tensors: dict[str, Tensor]) -> Contents:
         rows=rows,
         weights={name: Weight(**fields) for name, fields in header["weights"].items()},
         rank_gaps={Key(*key): gap for *key, gap in header["rank_gaps"]},
+        uneven=header["uneven"],
         run=header["run"],
         attachments={name: tensors[stored] for name, stored in header["attachments"].items()},
     )

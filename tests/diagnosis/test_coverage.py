@@ -13,6 +13,7 @@ from aria_tiny_lab import diagnose, record
 from aria_tiny_lab.course.faults.cases import record_as_engine
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.tracing.merge import merge_ranks
+from aria_tiny_lab.tracing.rows import Key, Rows
 
 IDS = random_tokens(200, 3, 20)
 MODEL = small_model(dtype=torch.bfloat16)
@@ -94,3 +95,35 @@ def test_one_spoiled_row_on_any_rank_is_never_noise(rank, row, value, spoil):
 def test_a_prompt_of_one_token_can_be_decoded_from(kind, ids):
     model = small_model(kind, **({"ffn_dim": 96, "word_embed_proj_dim": 64} if kind == "opt" else {}))
     assert diagnose(model, record(model, ids, decode_steps=1)).verdict == "rounding noise"
+
+
+def test_a_value_that_another_rank_lacks_is_no_agreement():
+    traces = [record_as_engine(MODEL, IDS, 0, rank) for rank in range(2)]
+    del traces[1].rows[Key("1/mlp", 0, "out0")]
+    assert diagnose(MODEL, merge_ranks(traces)).location == "model.layers.1.mlp"
+
+
+def test_rows_that_are_missing_at_the_end_are_no_cache_hit():
+    trace = record_as_engine(MODEL, IDS[:1], 0)
+    trace.rows = {key: [Rows(rows.values[:3], rows.tags[:3])] for key, (rows,) in trace.rows.items()}
+    report = diagnose(MODEL, trace)
+    assert (report.verdict, report.coverage.cached_tokens) == ("inconclusive", 0) and "17 of the tokens" in str(report)
+
+
+def test_nan_beyond_the_vocabulary_is_a_fault():
+    padded = with_hook(MODEL, "lm_head", lambda out: torch.nn.functional.pad(out, (0, 8), value=math.nan))
+    assert diagnose(MODEL, record_as_engine(padded, IDS, 0)).verdict == "logic bug"
+
+
+def test_a_vocabulary_that_halves_in_decoding_is_a_fault():
+    halved = with_hook(MODEL, "lm_head", lambda out: out[..., :100] if out.shape[1] == 1 else out)
+    report = diagnose(MODEL, record(halved, IDS, decode_steps=2))
+    assert (report.verdict, report.location) == ("logic bug", "lm_head") and "lm_head" in report.coverage.dropped
+
+
+def test_a_tie_at_the_router_excuses_no_gross_error():
+    model = small_model("mixtral", torch.bfloat16)
+    model.model.layers[1].mlp.gate.weight.data[1:] = model.model.layers[1].mlp.gate.weight.data[0]
+    assert "Anywhere else" in str(diagnose(model, record_as_engine(model, IDS, 0)))
+    report = diagnose(model, record_as_engine(with_hook(model, "model.layers.1.mlp", lambda out: -5 * out), IDS, 0))
+    assert report.location == "model.layers.1.mlp"

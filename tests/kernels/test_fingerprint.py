@@ -26,16 +26,16 @@ def module(kind):
     return kernel
 
 
-def assert_named(kernel, account, width, **options):
+def assert_named(kernel, hypothesis, width, **options):
     found = fingerprint(lambda *arguments: kernel(*arguments), width, **options)
-    assert [getattr(found, field) for field in FIELDS] == [getattr(account, field) for field in FIELDS]
+    assert [getattr(found, field) for field in FIELDS] == [getattr(hypothesis, field) for field in FIELDS]
 
 
 @WIDTHS
 def test_every_emulated_account_is_named(width):
     others = Arithmetic(Rounding.TRUNCATE, 2), Arithmetic(eps=Eps.OUTSIDE), Arithmetic(eps=Eps.ABSENT)
-    for account in (NATIVE, TRANSFORMERS, *RIVALS.values(), *others):
-        assert_named(account, account, width)
+    for hypothesis in (NATIVE, TRANSFORMERS, *RIVALS.values(), *others):
+        assert_named(hypothesis, hypothesis, width)
     assert fingerprint(get_kernel("reference"), width).roundings == 0
 
 
@@ -57,7 +57,7 @@ def test_the_triton_kernels_are_named(width):
 def test_a_kernel_that_no_account_fits_still_gets_its_bias():
     found = fingerprint(lambda x, weight, eps: in_torch(x, weight, eps) * 1.02)
     assert not found.known and found.rounding is None and found.bias == pytest.approx(0.02, abs=1e-3)
-    assert "no known account fits" in str(found)
+    assert "no known hypothesis fits" in str(found)
 
 
 @pytest.mark.parametrize("kernel", [lambda x: x, lambda x, weight, eps: (x, x), lambda x, weight, eps: torch.ones(1)])

@@ -155,3 +155,43 @@ def test_a_truncated_prompt_is_counted_too():
     whole, cut = ({"choices": [{"prompt_logprobs": [None] + [entry] * count}]} for count in (30, 10))
     report = compare_logprobs(whole, cut)
     assert report.verdict == "inconclusive" and "20 of 30 positions are missing" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("part", "place"), [(3, "sequence 3, position 0"), ((slice(None), slice(-5, None)), "position 59")]
+)
+def test_in_float32_a_row_or_a_stretch_that_is_a_little_off_raises(part, place):
+    logits, noise = torch.randn(2, 16, 64, 500, generator=torch.Generator().manual_seed(0))
+    a, b = 6 * logits, 6 * logits
+    b[part] += 0.3 * noise[part]
+    with pytest.raises(AssertionError, match=place):
+        assert_logprobs_agree(a, b)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_unlikely_tokens_that_are_missing_at_one_position_are_not_noise(dtype):
+    a = 3 * torch.randn(12, 500, generator=torch.Generator().manual_seed(0)).to(dtype)
+    a[:, 400:] -= 20
+    b = a.clone()
+    b[7, 400:] = -math.inf
+    report = compare_logprobs(a, b)
+    assert report.verdict == "inconclusive" and "position 7" in str(report)
+
+
+@pytest.mark.parametrize("value", [None, -9999.0, math.nan, -25.0])
+def test_a_tokens_own_logprob_is_not_hidden_by_the_list_of_the_best(value):
+    spoiled = echo(20) | {"token_logprobs": [None] + [value] * 20}
+    sides = ({"choices": [{"logprobs": logprobs}]} for logprobs in (echo(20), spoiled))
+    assert compare_logprobs(*sides).verdict != "rounding noise"
+
+
+@pytest.mark.parametrize("other", [echo(9), None])
+def test_a_reply_with_no_logprobs_among_others_is_counted(other):
+    sides = ([{"choices": [{"logprobs": each}]} for each in (echo(9), last)] for last in (other, None))
+    assert compare_logprobs(*sides).verdict == "inconclusive"
+
+
+def test_padding_that_both_sides_zeroed_is_no_fault():
+    a, b = sound_pair()
+    a[:, 20:] = b[:, 20:] = 0
+    assert compare_logprobs(a, b).verdict == "rounding noise"

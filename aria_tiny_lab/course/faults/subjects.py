@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.checkpoint import Model, resolve
 from aria_tiny_lab.models.hub import DONOR
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.models.texts import PASSAGES
@@ -28,7 +28,7 @@ HELD_OUT = ("cohere", "qwen3_moe")
 SUBJECTS = (TRAINED, *(name for name in _RANDOM if name not in HELD_OUT))
 
 
-def _trained(seed: int) -> tuple[Any, Tensor]:
+def _trained(seed: int) -> tuple[Model, Tensor]:
     """SmolLM2's first layers on English text. Its vocabulary is cut to the tokens in use, which only saves time."""
     checkpoint = resolve(DONOR)
     model = checkpoint.load(num_hidden_layers=LAYERS)
@@ -40,7 +40,7 @@ def _trained(seed: int) -> tuple[Any, Tensor]:
     return model, ids[: _ROWS * _TOKENS].view(_ROWS, _TOKENS)
 
 
-def subject(name: str, seed: int = 0) -> tuple[Any, Tensor]:
+def subject(name: str, seed: int = 0) -> tuple[Model, Tensor]:
     """A float32 model, and tokens for it."""
     from transformers import AutoConfig
 

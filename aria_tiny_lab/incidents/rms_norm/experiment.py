@@ -14,7 +14,7 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import DATA
 from aria_tiny_lab.incidents.rms_norm.kernels import Kernel, find_kernel, get_kernel
 from aria_tiny_lab.incidents.rms_norm.wiring import stream_norms, swapped_norms
-from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.checkpoint import Checkpoint, Model
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.processes.capacity import require_memory
 from aria_tiny_lab.progress import progress
@@ -67,7 +67,7 @@ def chain_drift(kernel: Kernel, x: Tensor, norms: dict[str, tuple[Tensor, float]
     return pd.DataFrame(rows)
 
 
-def model_drift(model: Any, kernel: Kernel, ids: Tensor) -> pd.DataFrame:
+def model_drift(model: Model, kernel: Kernel, ids: Tensor) -> pd.DataFrame:
     """The same columns with attention and experts between the norms, and the tokens' relative drift."""
     runs = []
     for each in (kernel, NATIVE):

@@ -15,7 +15,7 @@ from aria_tiny_lab.versions import has_aiter
 
 MI300 = Arithmetic(Rounding.TRUNCATE, normalises_rounded_sum=False)
 
-# Rival accounts of what AITER does on an MI300.
+# Rival hypotheses about what AITER does on an MI300.
 RIVALS = {
     "bfloat16 sum, in sequence": Arithmetic(accumulation=Accumulation.SEQUENCE),
     "bfloat16 sum, in a tree": Arithmetic(accumulation=Accumulation.TREE),
@@ -57,8 +57,8 @@ class Kernel:
         return x.detach().to(self.device or x.device).reshape(-1, x.shape[-1]).contiguous()
 
 
-def emulate(name: str, account: Arithmetic, about: str = "") -> Kernel:
-    return Kernel(name, about or name, account, account.fused_add)
+def emulate(name: str, hypothesis: Arithmetic, about: str = "") -> Kernel:
+    return Kernel(name, about or name, hypothesis, hypothesis.fused_add)
 
 
 def _reference() -> Kernel:

@@ -5,11 +5,11 @@ values: N(0, 0.02) for matrices and ones for norms. It has no tokenizer, so its 
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from aria_tiny_lab.models.cache import cached
+from aria_tiny_lab.models.checkpoint import Model
 
 REAL = "TitanML/tiny-mixtral"
 _SHAPE = dict(
@@ -26,7 +26,7 @@ _SHAPE = dict(
 )
 
 
-def random_mixtral(seed: int) -> Any:
+def random_mixtral(seed: int) -> Model:
     """The stand-in in memory, in bfloat16."""
     from transformers import AutoModelForCausalLM, MixtralConfig
     from transformers.initialization import no_init_weights

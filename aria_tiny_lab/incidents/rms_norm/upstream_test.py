@@ -19,7 +19,7 @@ from torch import Tensor
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
 from aria_tiny_lab.incidents.rms_norm.top5 import TOP, greedy_replies, passes_top5
 from aria_tiny_lab.incidents.rms_norm.wiring import swapped_norms
-from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.checkpoint import Model, resolve
 from aria_tiny_lab.models.hub import DONOR
 from aria_tiny_lab.models.parts import Target
 from aria_tiny_lab.models.products import Float32Products
@@ -44,7 +44,7 @@ class Outcome:
     experts: Tensor  # [routers, prompts, all tokens, top k], sorted
 
 
-def _watch_routers(model: Any, batch: int, stack: ExitStack, held: Tensor | None = None) -> list[list[Tensor]]:
+def _watch_routers(model: Model, batch: int, stack: ExitStack, held: Tensor | None = None) -> list[list[Tensor]]:
     routers = [layer.mlp.gate for layer in model.get_decoder().layers if hasattr(layer.mlp, "gate")]
     seen: list[list[Tensor]] = [[] for _ in routers]
 
@@ -66,7 +66,7 @@ def _outcome(logits: Tensor, seen: list[list[Tensor]]) -> Outcome:
     return Outcome(logits, torch.stack([torch.cat(steps, 1) for steps in seen]) if seen else none)
 
 
-def _sharing_weights(model: Any) -> Any:
+def _sharing_weights(model: Model) -> Model:
     twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
     if twin.device.type == "cpu":
         twin.config._experts_implementation = "eager"  # the one that Float32Products reaches
@@ -74,7 +74,7 @@ def _sharing_weights(model: Any) -> Any:
 
 
 @torch.no_grad()
-def decode_greedily(model: Any, prompts: Tensor, products: Float32Products | None = None) -> tuple[Tensor, Outcome]:
+def decode_greedily(model: Model, prompts: Tensor, products: Float32Products | None = None) -> tuple[Tensor, Outcome]:
     """The reference's run: every token that it read, and its outcome."""
     model, ids = _sharing_weights(model), prompts.to(model.device)
     with ExitStack() as stack, products or Float32Products():
@@ -86,7 +86,7 @@ def decode_greedily(model: Any, prompts: Tensor, products: Float32Products | Non
 
 
 @torch.no_grad()
-def enact(model: Any, prompts: Tensor, candidates: dict[str, Candidate]) -> Iterator[tuple[str, Outcome, Outcome]]:
+def enact(model: Model, prompts: Tensor, candidates: dict[str, Candidate]) -> Iterator[tuple[str, Outcome, Outcome]]:
     """Each candidate's name, the reference's outcome and its own."""
     ids, reference = decode_greedily(model, prompts, products := Float32Products())
     for name, candidate in candidates.items():
@@ -101,7 +101,7 @@ def enact(model: Any, prompts: Tensor, candidates: dict[str, Candidate]) -> Iter
         yield name, reference, _outcome(logits, seen)
 
 
-def trained_control() -> tuple[Any, Tensor]:
+def trained_control() -> tuple[Model, Tensor]:
     """SmolLM2 in bfloat16, and the prompts for one run of the test."""
     checkpoint = resolve(DONOR)
     prompts = [ids[:PROMPT_TOKENS] for ids in checkpoint.tokenizer(PASSAGES)["input_ids"]]

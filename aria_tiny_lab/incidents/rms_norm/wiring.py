@@ -14,16 +14,17 @@ from torch import Tensor, nn
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.kernels import Kernel
+from aria_tiny_lab.models.checkpoint import Config, Model
 
 _LLAMA_WIRED = ("aria_text", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
 
-def require_swappable(config: Any) -> None:
+def require_swappable(config: Config) -> None:
     if (kind := config.get_text_config().model_type) not in _LLAMA_WIRED:
         raise LabError(f"Norms can be swapped in {', '.join(_LLAMA_WIRED)} models, and this one is {kind}.")
 
 
-def stream_norms(model: Any) -> dict[str, Any]:
+def stream_norms(model: Model) -> dict[str, Any]:
     """The norms on the residual stream in call order, under the names of the published table."""
     require_swappable(model.config)
     decoder = model.get_decoder()
@@ -34,7 +35,9 @@ def stream_norms(model: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def swapped_norms(model: Any, plain: Kernel, fused: Kernel | None = None) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+def swapped_norms(
+    model: Model, plain: Kernel, fused: Kernel | None = None
+) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
     """Yield a dict that holds each norm's output and residual stream from the latest forward pass.
 
     `fused` is `plain` unless given. The model's own residual adds still run, but no norm reads them.

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from aria_tiny_lab.incidents.aria.fix import set_fixed
+from aria_tiny_lab.models.checkpoint import Model
 
 _FUSED: dict[str, dict[Any, str]] = {
     "qkv_proj": {"q": "q_proj", "k": "k_proj", "v": "v_proj"},
@@ -17,35 +18,35 @@ _FUSED: dict[str, dict[Any, str]] = {
 }
 
 
-def apply_fixes(model: Any, names: Sequence[str]) -> None:
+def apply_fixes(model: Model, names: Sequence[str]) -> None:
     with torch.no_grad():
         for name in names:
             globals()[name](model)
 
 
-def _named(model: Any, *attributes: str) -> Iterator[tuple[str, Any]]:
+def _named(model: Model, *attributes: str) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in model.named_modules() if name.rpartition(".")[2] in attributes)
 
 
-def _saved(model: Any) -> dict[str, Tensor]:
+def _saved(model: Model) -> dict[str, Tensor]:
     return load_file(Path(model.config.name_or_path, "model.safetensors"), str(next(model.parameters()).device))
 
 
-def reduce_shared_experts_once(model: Any) -> None:
+def reduce_shared_experts_once(model: Model) -> None:
     set_fixed(model)
 
 
-def add_head_bias(model: Any) -> None:
+def add_head_bias(model: Model) -> None:
     processor = model.logits_processor
     processor.forward = partial(processor.forward, embedding_bias=model.lm_head.bias)
 
 
-def remove_yarn_gain(model: Any) -> None:
+def remove_yarn_gain(model: Model) -> None:
     for _, rope in _named(model, "rotary_emb"):  # the layers share one, and it is listed once
         rope.cos_sin_cache /= rope.mscale
 
 
-def scale_late_queries(model: Any) -> None:
+def scale_late_queries(model: Model) -> None:
     rope = model.config.rope_parameters
     for _, attention in _named(model, "self_attn"):
         attention.do_llama_4_scaling = True
@@ -53,31 +54,31 @@ def scale_late_queries(model: Any) -> None:
         attention.llama_4_scaling_original_max_position_embeddings = rope["original_max_position_embeddings"]
 
 
-def use_tanh_gelu(model: Any) -> None:
+def use_tanh_gelu(model: Model) -> None:
     for _, mlp in _named(model, "mlp"):
         mlp.gelu_impl = nn.GELU("tanh")
 
 
-def use_configured_final_eps(model: Any) -> None:
+def use_configured_final_eps(model: Model) -> None:
     model.model.norm.variance_epsilon = model.config.rms_norm_eps
 
 
-def use_short_rope(model: Any) -> None:
+def use_short_rope(model: Model) -> None:
     for _, rope in _named(model, "rotary_emb"):
         rope.use_long_rope = False
 
 
-def tune_temperature(model: Any) -> None:
+def tune_temperature(model: Model) -> None:
     for _, attention in _named(model, "self_attn"):
         attention.attn_temperature_tuning = True
 
 
-def use_default_latent_eps(model: Any) -> None:
+def use_default_latent_eps(model: Model) -> None:
     for _, norm in _named(model, "q_a_layernorm", "kv_a_layernorm"):
         norm.variance_epsilon = 1e-6
 
 
-def load_biases(model: Any) -> None:
+def load_biases(model: Model) -> None:
     """Give each linear layer the bias that the checkpoint holds for it, sharded by the layer's own loader."""
     saved = _saved(model)
     for name, layer in model.named_modules():
@@ -95,7 +96,7 @@ def load_biases(model: Any) -> None:
         model.logits_processor.register_forward_hook(lambda *call: None if call[-1] is None else call[-1] + head)
 
 
-def clip_qkv(model: Any) -> None:
+def clip_qkv(model: Model) -> None:
     def clip(tensor: Tensor) -> Tensor:
         return tensor.clamp(-model.config.clip_qkv, model.config.clip_qkv)
 
@@ -104,22 +105,22 @@ def clip_qkv(model: Any) -> None:
         attention.attn.register_forward_pre_hook(lambda _, args: (args[0], args[1], clip(args[2])))
 
 
-def normalise_top_k(model: Any) -> None:
+def normalise_top_k(model: Model) -> None:
     for _, experts in _named(model, "experts"):
         experts.router.renormalize = True
 
 
-def follow_layer_types(model: Any) -> None:
+def follow_layer_types(model: Model) -> None:
     for (_, attention), kind in zip(_named(model, "attn"), model.config.layer_types, strict=True):
         attention.impl.sliding_window = model.config.sliding_window if kind == "sliding_attention" else -1
 
 
-def leave_scores_unscaled(model: Any) -> None:
+def leave_scores_unscaled(model: Model) -> None:
     for block in model.transformer.h:
         block.attn.attn.impl.scale = 1.0
 
 
-def widen_activation(model: Any) -> None:
+def widen_activation(model: Model) -> None:
     saved = _saved(model)
     for name, activation in _named(model, "act_fn"):
         activation.float().load_state_dict({key: saved[f"{name}.{key}"] for key in activation.state_dict()})

@@ -4,7 +4,6 @@ KV caches are [blocks, kv_heads, block_size, head_dim]; queries, keys and values
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ def slot_mapping(starts: Tensor, positions: Tensor, block_table: Tensor, slots: 
     slots[: len(request)] = block_table[request, at // block_size].long() * block_size + at % block_size
 
 
-def write_kv(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: Any, **__: Any) -> None:
+def write_kv(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
     used = (slots >= 0).nonzero()[:, 0]
     block, offset = slots[used] // keys.shape[2], slots[used] % keys.shape[2]
     keys[block, :, offset], values[block, :, offset] = key[used], value[used]
@@ -39,7 +38,7 @@ def attention(
     softcap: float = 0,
     s_aux: Tensor | None = None,
     dynamic_causal: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> None:
     """Paged attention, in float32 inside as fused kernels are. `s_aux` holds each head's attention sink."""
     if not causal or dynamic_causal is not None:
