@@ -26,7 +26,7 @@ def answers(url):
         return httpx.get(f"{url}/api", trust_env=False).is_success
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def lab(tmp_path_factory):
     """JupyterLab saves what it runs, so it gets a copy."""
     folder = tmp_path_factory.mktemp("lab")
