@@ -261,7 +261,8 @@ def added_bias(fault: Fault) -> Cause | None:
     sentence = f"an added bias: the same vector, of rms {rms(bias):.3g}, on every token."
     own = fault.parameter("bias")
     if own is not None and own.shape == bias.shape[1:] and fault.is_explained_by(fault.scaled(-own[None])):
-        return logic_bug("dropped bias", f"a dropped bias: {fault.evidence.point.place}.bias is never added.")
+        sentence = f"an added bias that cancels {fault.evidence.point.place}.bias: in other words, a dropped bias."
+        return logic_bug("dropped bias", sentence)
     return logic_bug("bias", sentence, rms=rms(bias))
 
 

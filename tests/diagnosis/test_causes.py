@@ -137,7 +137,8 @@ def test_a_wrong_gqa_repeat_is_named(dtype, monkeypatch):
 def test_a_dropped_bias_is_named(dtype):
     model, candidate = pair("qwen2", dtype)
     candidate.model.layers[1].self_attn.k_proj.bias = None
-    assert "a dropped bias: model.layers.1.self_attn.k_proj.bias" in diagnose(model, record(candidate, IDS)).cause
+    cause = diagnose(model, record(candidate, IDS)).cause
+    assert cause.startswith("an added bias that cancels model.layers.1.self_attn.k_proj.bias") and "dropped" in cause
 
 
 @both_recorders
