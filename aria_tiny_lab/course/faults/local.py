@@ -37,6 +37,12 @@ def _replace_linear(module: nn.Module, linear: Callable[..., Tensor]) -> None:
     module.forward = forward
 
 
+def _try_router(target: Target) -> Tensor | tuple[Tensor, ...]:
+    """What it returns for one token."""
+    gate = target.part("mlp.gate")
+    return gate(torch.zeros(1, 1, gate.weight.shape[1], dtype=target.model.dtype, device=gate.weight.device))
+
+
 def _norm_with_one_cast(norm: Any, cast: Callable[[Tensor], Tensor]) -> None:
     def forward(x: Tensor) -> Tensor:
         return cast(wide(x.float())).to(x.dtype)
@@ -55,14 +61,15 @@ def routed_scale_twice(target: Target) -> str:
 def skip_renormalisation(target: Target) -> str:
     gate = target.part("mlp.gate")
 
-    def unnormalised(output: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        logits, weights, chosen = output
-        scores = logits.float().sigmoid() if hasattr(gate, "e_score_correction_bias") else logits.float().softmax(-1)
-        return logits, weights * scores.gather(1, chosen).sum(-1, keepdim=True).to(weights.dtype), chosen
+    def unnormalised(_: nn.Module, args: tuple[Tensor], output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        first, weights, chosen = output  # the first is logits in some releases, and probabilities in others
+        logits = F.linear(args[0].flatten(0, -2).float(), gate.weight.float())
+        scores = logits.sigmoid() if hasattr(gate, "e_score_correction_bias") else logits.softmax(-1)
+        return first, weights * scores.gather(1, chosen).sum(-1, keepdim=True).to(weights.dtype), chosen
 
-    if not getattr(gate, "norm_topk_prob", True):
-        raise DoesNotApply("renormalisation")
-    _after(gate, unnormalised)
+    if not getattr(gate, "norm_topk_prob", True) or not isinstance(_try_router(target), tuple):
+        raise DoesNotApply("renormalisation in the router")
+    gate.register_forward_hook(unnormalised)
     return target.name(gate)
 
 
@@ -124,8 +131,7 @@ def float16_overflow(target: Target) -> str:
 @CASES.add("router logits in bfloat16", PRECISION, "sglang#33764")
 def bfloat16_router(target: Target) -> str:
     gate = target.part("mlp.gate")
-    probe = torch.zeros(1, 1, gate.weight.shape[1], dtype=target.model.dtype, device=gate.weight.device)
-    if gate(probe)[0].dtype == torch.bfloat16:
+    if _try_router(target)[0].dtype == torch.bfloat16:
         raise DoesNotApply("the router is bfloat16 already")
     _replace_linear(gate, lambda x, *weights: F.linear(x, *weights).bfloat16().to(x.dtype))
     return target.name(gate)

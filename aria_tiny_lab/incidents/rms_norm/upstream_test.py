@@ -14,6 +14,7 @@ from typing import Any
 
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
@@ -53,7 +54,8 @@ def _watch_routers(model: Model, batch: int, stack: ExitStack, held: Tensor | No
         seen[index].append(chosen.sort().values.unflatten(0, (batch, -1)))
         if held is not None:  # only the choice is imposed: its weights are still this run's own
             chosen = held[index].flatten(0, 1)
-            weights = scores.float().gather(1, chosen).softmax(-1).to(weights.dtype)
+            logits = F.linear(args[0].flatten(0, -2), router.weight)  # in some releases `scores` are probabilities
+            weights = logits.float().gather(1, chosen).softmax(-1).to(weights.dtype)
         return scores, weights, chosen
 
     for router in routers:
