@@ -25,7 +25,7 @@ from aria_tiny_lab.runs.workloads import MAX_TOKENS
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 _CANNOT_RUN = ("dbrx", "gemma4_text", "gpt_oss", "granitemoeshared", "jamba", "olmo3")
-# Not harmless in 16 bits: transformers keeps its router in float32, and vLLM does not. Tokens change experts.
+# A true precision defect in 16 bits: transformers keeps its router in float32, and vLLM does not.
 _NARROW_ROUTER = "hunyuan_v1_moe"
 Reports = Iterator[tuple[str, Report]]
 
