@@ -150,7 +150,7 @@ def search(page, base, words):
 def test_search_finds_a_flag_a_model_and_a_symptom(page, base, words, title, within):
     titles, text = search(page, base, words)
     assert any(title in found for found in titles[:within]), titles
-    assert not re.search("Show the code|Hide the code|Previous:|#|Skip to", text)
+    assert not re.search(r"Show the code|Hide the code|Previous:|Skip to|\S#", text)  # a heading ends in its anchor
 
 
 def test_search_keeps_the_mysteries_answers(page, base):
