@@ -100,5 +100,6 @@ def build_parser() -> argparse.ArgumentParser:
         choices=DTYPE_NAMES,
         help="the narrower side's dtype, if known; float32 and float16 make the test sharper",
     )
+    add("--quantised", action="store_true", help="one side has quantised weights, so its errors may be larger")
     add("--timeout", default="60", metavar="S", help="servers: seconds for each request (default: 60)")
     return parser

@@ -1,4 +1,4 @@
-"""Built models, kept outside the repository. A folder there is always complete."""
+"""Built models and fetched releases, kept outside the repository. A folder there is always complete."""
 
 import shutil
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.progress import progress
 
 
-def cached(key: str, build: Callable[[Path], None]) -> Path:
+def cached(key: str, build: Callable[[Path], None], part: str = "models", doing: str = "") -> Path:
     """The folder for `key`, built if it is missing. Change the key whenever `build` would write something else."""
-    folder = cache_dir("models") / key
+    folder = cache_dir(part) / key
     if folder.is_dir():
         return folder
     partial = folder.with_name(f".{key}.partial")
@@ -24,7 +24,7 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
             shutil.rmtree(partial, ignore_errors=True)  # left by a builder that was killed
             try:
                 partial.mkdir()
-                with progress(None, f"Building {key}"), quiet_transformers():
+                with progress(None, doing or f"Building {key}"), quiet_transformers():
                     build(partial)
                 partial.rename(folder)
             except (OSError, SafetensorError) as error:

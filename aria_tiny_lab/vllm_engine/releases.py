@@ -1,0 +1,117 @@
+"""vLLM's official releases, fetched into the cache. The user's environment is never changed.
+
+On a CPU a release is an *overlay*: the wheel without its compiled libraries, put in front of this environment's
+packages. A GPU needs those libraries and the torch that they were built for, so there a release gets an environment.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import venv
+import zipfile
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.files import cache_dir
+from aria_tiny_lab.models.cache import cached
+
+OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.35.0")
+LATEST = "latest"
+_PART = "vllm"  # of the cache
+_WITH_GPU = "+gpu"
+_VERSION = re.compile(r"v?[0-9]{1,4}\.[0-9]{1,4}(\.[0-9]{1,4}){0,2}((a|b|rc|\.post)[0-9]{1,4})?")
+_COMPILED = re.compile(r"\.(so|cubin)(\.[0-9.]+)?$")
+_WHEELS_ONLY = ("--only-binary=vllm", "--no-cache-dir")
+
+
+def _pip(*arguments: str, show: bool = False) -> str:
+    """pip knows the user's index and credentials. With `show`, a terminal sees its progress bar."""
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
+    output = sys.stderr if show and sys.stderr.isatty() else subprocess.PIPE
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise OSError(one_line(done.stderr.strip().rpartition("\n")[2], 200))
+    return done.stdout or ""
+
+
+@cache
+def published() -> list[Version]:
+    """Every release that the lab can run, oldest first."""
+    try:
+        listing = _pip("index", "versions", "vllm", "--retries=1", "--only-binary=vllm")
+    except OSError as error:
+        raise LabError(f"Cannot list vLLM's releases ({error}). Check the network, or name a cached one.") from error
+    names = listing.partition("Available versions:")[2].partition("\n")[0].split(",")
+    return sorted(version for version in map(Version, names) if version >= OLDEST)
+
+
+def parse(text: str) -> Version:
+    """Only what this returns ever reaches pip."""
+    text = text.strip().lower()
+    if text == LATEST:
+        return published()[-1]
+    if not _VERSION.fullmatch(text):
+        raise LabError(f"{text!r} is not a version of vLLM. Give one such as {NEWEST_TESTED}, or {LATEST}.")
+    version = Version(text)
+    if len(version.release) == 2 and not (version.pre or version.is_postrelease):
+        version = Version(f"{version}.0")
+    if version < OLDEST:
+        raise LabError(f"vLLM {version} is too old: the lab runs {OLDEST} and later.")
+    return version
+
+
+def _require_published(version: Version) -> None:
+    if not version.is_prerelease and version not in published():
+        raise LabError(f"vLLM has no release {version}. There are: {', '.join(map(str, published()))}.")
+
+
+def _unpack_overlay(version: Version, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder) as downloads:
+        _pip("download", "--no-deps", *_WHEELS_ONLY, f"--dest={downloads}", f"vllm=={version}", show=True)
+        try:
+            with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
+                wheel.extractall(folder, [name for name in wheel.namelist() if not _COMPILED.search(name)])
+        except zipfile.BadZipFile as error:
+            raise OSError(f"the download is damaged ({error})") from error
+
+
+def _install_environment(version: Version, folder: Path) -> None:
+    venv.create(folder, symlinks=True)
+    _pip(f"--python={folder / 'bin' / 'python'}", "install", *_WHEELS_ONLY, f"vllm=={version}", show=True)
+
+
+def _fetched(version: Version, key: str, build: Callable[[Version, Path], None]) -> Path:
+    if not (cache_dir(_PART) / key).is_dir():
+        _require_published(version)
+    return cached(key, partial(build, version), _PART, f"Fetching vLLM {version}")
+
+
+def overlay(version: Version) -> Path:
+    """The folder to put on PYTHONPATH."""
+    return _fetched(version, str(version), _unpack_overlay)
+
+
+def environment(version: Version) -> Path:
+    """The interpreter of an environment with that release and all that it pins."""
+    return _fetched(version, f"{version}{_WITH_GPU}", _install_environment) / "bin" / "python"
+
+
+class Cached(NamedTuple):
+    name: str
+    folder: Path
+    size: int  # bytes
+
+
+def in_cache() -> list[Cached]:
+    found = []
+    for folder in cache_dir(_PART).iterdir():
+        if _VERSION.fullmatch(folder.name.removesuffix(_WITH_GPU)):
+            size = sum(path.lstat().st_size for path in folder.rglob("*"))
+            found.append(Cached(folder.name, folder, size))
+    return sorted(found, key=lambda release: Version(release.name))
