@@ -51,6 +51,12 @@ def require_writable(folder: Path) -> None:
         raise LabError(f"Cannot save into {folder}: {existing} is not a folder that you can write to.") from error
 
 
+def require_file_writable(path: Path) -> None:
+    if path.is_dir():
+        raise LabError(f"{path} is a folder. Name the trace's file.")
+    require_writable(path.parent)
+
+
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
     """Yield a neighbour of `path` to write to. It takes the place of `path` only if the block succeeds."""

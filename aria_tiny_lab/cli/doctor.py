@@ -1,5 +1,6 @@
 """What this machine can run, and what its real kernels do: a report short enough to send upstream."""
 
+import shlex
 from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
@@ -15,8 +16,10 @@ from aria_tiny_lab.incidents.rms_norm.kernels import KERNELS, Kernel, get_kernel
 from aria_tiny_lab.kernels.casts import Rounding
 from aria_tiny_lab.kernels.fingerprint import fingerprint
 from aria_tiny_lab.processes.capacity import GIB, free_memory
-from aria_tiny_lab.versions import provenance, version_of
-from aria_tiny_lab.vllm_engine.engine import TESTED, why_not
+from aria_tiny_lab.versions import provenance
+from aria_tiny_lab.vllm_engine import releases
+from aria_tiny_lab.vllm_engine.engine import why_not
+from aria_tiny_lab.vllm_engine.runtime import Runtime
 
 
 def _torch_kernel() -> Kernel:
@@ -54,13 +57,14 @@ def _examine(name: str) -> tuple[dict[str, Any], list[str]]:
 
 
 def doctor(options: Namespace) -> Result:
-    device, gpus, installed = device_for(), gpu_count(), version_of("vllm")
+    device, gpus = device_for(), gpu_count()
     found = {name: _examine(name) for name in (*KERNELS, "torch")}
     origins = {name: entry["origin"] for name, (entry, _) in found.items() if entry["available"]}
     about = provenance(device_name(device), dtype="bfloat16", seed=0, kernels=origins)
     architecture = rocm_architecture()
     vllm = why_not() or ("ready, on GPUs" if gpus else "ready, on the CPU through the lab's plugin")
-    vllm += f" (untested: the lab was tested with {TESTED})" if not why_not() and installed != TESTED else ""
+    vllm += "" if why_not() else "".join(f" ({note})" for note in Runtime().notes())
+    cached = releases.in_cache()
     engines = {
         "lab": f"ready, on GPUs up to TP={gpus} and on the CPU above" if gpus else "ready, on the CPU",
         "vllm": vllm,
@@ -72,8 +76,16 @@ def doctor(options: Namespace) -> Result:
         "Versions: " + ", ".join(f"{name} {version}" for name, version in about["versions"].items() if version),
         "Engines:",
         *(f"  {name}: {state}" for name, state in engines.items()),
+        "Cached releases of vLLM:" if cached else "No release of vLLM is cached. --vllm VERSION fetches one.",
+        *(
+            f"  {each.name}: {each.size / 2**20:.0f} MiB. To remove it: rm -r {shlex.quote(str(each.folder))}"
+            for each in cached
+        ),
         "rms_norm kernels (fingerprints are measured here, at width 1024):",
         *(line for _, lines in found.values() for line in lines),
     ]
     kernels = {name: entry for name, (entry, _) in found.items()}
-    return Result(lines, {"machine": machine, "engines": engines, "kernels": kernels, "provenance": about})
+    kept = [{"version": each.name, "folder": str(each.folder), "bytes": each.size} for each in cached]
+    return Result(
+        lines, {"machine": machine, "engines": engines, "releases": kept, "kernels": kernels, "provenance": about}
+    )

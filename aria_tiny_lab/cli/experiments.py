@@ -45,6 +45,10 @@ def _divisible(engine: Engine, name: str, tps: list[int]) -> Checkpoint:
     return resolve(name)
 
 
+def _vllm(options: Namespace) -> VllmEngine:
+    return VllmEngine(dict(options.engine_arg or ()), vllm=options.vllm, python=options.python, kernels=options.kernels)
+
+
 def model(options: Namespace) -> Result:
     name, fraction, seed = options.name, options.shared_fraction, options.seed
     if fraction is not None and name != "tiny-aria" or seed is not None and name != "tiny-mixtral":
@@ -61,8 +65,11 @@ def model(options: Namespace) -> Result:
 def sweep(options: Namespace) -> Result:
     if options.engine_arg and options.engine != "vllm":
         raise LabError("--engine-arg is for vLLM. Add --engine vllm.")
+    names_a_vllm = options.vllm is not None or options.python is not None or options.kernels != "torch"
+    if names_a_vllm and options.engine == "lab":
+        raise LabError("--vllm, --python and --kernels are for vLLM, and not for --engine lab.")
     text = given_text(options)
-    with VllmEngine(dict(options.engine_arg or ())) if options.engine == "vllm" else LabEngine() as engine:
+    with _vllm(options) if options.engine == "vllm" or names_a_vllm else LabEngine() as engine:
         checkpoint, dtype = _divisible(engine, options.model, options.tp or []), DTYPES.get(options.dtype)
         table = sweep_sizes(engine, checkpoint, options.tp, dtype, options.prompt, text, options.new_tokens)
     about, facts = table.attrs["provenance"], table.attrs
@@ -106,7 +113,7 @@ def drift(options: Namespace) -> Result:
 
 
 def serve(options: Namespace) -> NoReturn:
-    with VllmEngine(dict(options.engine_arg or ())) as engine:
+    with _vllm(options) as engine:
         checkpoint, device = _divisible(engine, options.model, [options.tp]), engine.device(options.tp)
         dtype = DTYPES.get(options.dtype) or checkpoint.default_dtype(device)
         on_load = set_fixed if options.fixed else None
@@ -119,6 +126,7 @@ def serve(options: Namespace) -> NoReturn:
                 *engine.notes,
             ]
             about = provenance(device_name(device), checkpoint.label, dtype_name(dtype), 0, engine.kernels)
+            about["versions"] |= engine.versions
             deliver(Result(lines, {"url": server.url, "model": server.model, "provenance": about}), options)
             while True:
                 time.sleep(1)

@@ -9,10 +9,10 @@ from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import positive_seconds
 from aria_tiny_lab.verdict import Verdict
 
-_STATUS = {Verdict.NOISE: 0, Verdict.PRECISION: 1, Verdict.LOGIC: 1, Verdict.INCONCLUSIVE: 3}
+STATUS = {Verdict.NOISE: 0, Verdict.PRECISION: 1, Verdict.LOGIC: 1, Verdict.INCONCLUSIVE: 3}
 
 
-def _result(report: Report, saving: bool) -> Result:
+def result_of(report: Report, saving: bool) -> Result:
     data = {
         "verdict": report.verdict,
         "location": report.location,
@@ -20,30 +20,18 @@ def _result(report: Report, saving: bool) -> Result:
         "cause": report.cause,
         "cause_kind": report.cause_kind,
         "cause_numbers": report.cause_numbers,
+        "trigger": report.trigger,
         "notes": report.notes,
         "workloads": list(map(asdict, report.workloads)),
         "coverage": asdict(report.coverage),
         "provenance": report.provenance,
     }
-    result = Result(repr(report).split("\n"), data, status=_STATUS[report.verdict])
+    result = Result(repr(report).split("\n"), data, status=STATUS[report.verdict])
     if saving:
         result.tables = {"table": report.table}
+        result.markdown = report.markdown
         result.figure = None if report.table.empty else report.figure
     return result
-
-
-def check(options: Namespace) -> Result:
-    from aria_tiny_lab.runs.check import check
-
-    report = check(
-        options.model,
-        options.tp,
-        dtype=options.dtype,
-        tiny=options.tiny,
-        engine_args=dict(options.engine_arg or ()),
-        workloads=options.workload,
-    )
-    return _result(report, bool(options.out))
 
 
 def compare(options: Namespace) -> Result:
@@ -51,4 +39,4 @@ def compare(options: Namespace) -> Result:
 
     timeout = positive_seconds(options.timeout, "--timeout")
     report = compare(options.a, options.b, given_text(options), options.model, options.dtype, timeout)
-    return _result(report, bool(options.out))
+    return result_of(report, bool(options.out))

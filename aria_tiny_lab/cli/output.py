@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+_MARKDOWN = "report.md"
 _TABLES = ("table", "rows", "model_rows", "all_seeds")
 
 
@@ -27,6 +28,7 @@ class Result:
     figure: Callable[[], "Figure"] | None = None
     status: int = 0
     tables: dict[str, "pd.DataFrame"] = field(default_factory=dict)  # each is saved as CSV
+    markdown: str | None = None
 
 
 def _plain(value: object) -> object:
@@ -50,7 +52,7 @@ def _csv_cell(value: object) -> object:
 def _own_files(folder: Path, command: str) -> list[Path]:
     """Those that the command may have saved there before."""
     names = [f"{command}.json", f"{command}.png", *(f"{command}_{table}.csv" for table in _TABLES)]
-    return [folder / name for name in names]
+    return [folder / name for name in (*names, _MARKDOWN)]
 
 
 def require_room(folder: Path, command: str) -> None:
@@ -68,6 +70,8 @@ def _save(result: Result, document: str, folder: Path, command: str) -> None:
     files = {f"{command}.json": f"{document}\n".encode()}
     for name, frame in result.tables.items():
         files[f"{command}_{name}.csv"] = frame.map(_csv_cell).to_csv(index=False).encode()
+    if result.markdown:
+        files[_MARKDOWN] = result.markdown.encode()
     if result.figure:
         files[f"{command}.png"] = png(result.figure())
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from typing import NoReturn
 from aria_tiny_lab.dtypes import DTYPE_NAMES
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import read_text
+from aria_tiny_lab.runs.options import KERNELS, WORKLOADS
 
 _MODEL = "tiny-aria, tiny-mixtral, a hub id or a folder"
 _TEXT_BYTES = 2**20
@@ -35,6 +36,26 @@ def given_text(options: argparse.Namespace) -> str | None:
     return read_text(options.text, _TEXT_BYTES) if options.text else None
 
 
+def _add_engine_options(add: Callable[..., object]) -> None:
+    add("--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU")
+    about = "an argument for vLLM, its value as JSON or text; repeatable"
+    add("--engine-arg", type=_engine_argument, action="append", metavar="NAME=VALUE", help=about)
+    add("--vllm", metavar="VERSION", help="a release to fetch into the cache, or latest (default: the installed one)")
+    add("--python", metavar="PATH", help="run vLLM under that interpreter, which need not have this package")
+    about = "on a CPU: torch (the default) stands in for vLLM's Triton kernels, and triton interprets them"
+    add("--kernels", choices=KERNELS, default="torch", help=about)
+
+
+def _add_check_options(add: Callable[..., object]) -> None:
+    add("--tp", type=int, default=1, metavar="N", help="default: 1")
+    add("--ep", action="store_true", help="give each TP rank whole experts")
+    add("--pp", type=int, default=1, metavar="N", help="pipeline stages (default: 1)")
+    add("--tiny", action="store_true", help="fetch no weights, and check a shrunken model with random ones")
+    about = f"{', '.join(WORKLOADS)} (default: all that apply and fit)"
+    add("--workload", nargs="+", action="extend", metavar="NAME", help=about)
+    add("--lora", metavar="FOLDER", help="an adapter that peft saved (default: seeded random ones)")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aria-lab", description="Tell a bug from rounding in LLM inference.", allow_abbrev=False)
     parser.epilog = "Exit status: 0 nothing found, 1 a fault, 2 bad input or a failed run, 3 inconclusive."
@@ -47,11 +68,7 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         sub.add_argument("--out", type=Path, metavar="DIR", help="also save the data and figures there")
         if engine:
-            sub.add_argument(
-                "--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU"
-            )
-            about = "an argument for vLLM, its value as JSON or text; repeatable"
-            sub.add_argument("--engine-arg", type=_engine_argument, action="append", metavar="NAME=VALUE", help=about)
+            _add_engine_options(sub.add_argument)
         return sub.add_argument
 
     command("doctor", "doctor", "say what this machine can run, and fingerprint its kernels")
@@ -66,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("--model", default="tiny-aria", metavar="M", help=f"{_MODEL} (default: tiny-aria)")
     add("--tp", type=int, nargs="+", action="extend", metavar="N", help="default: those of 1, 2, 4 and 8 that can run")
-    add("--engine", choices=("lab", "vllm"), default="lab", help="default: lab, which runs Aria alone")
+    add("--engine", choices=("lab", "vllm"), help="default: lab, which runs Aria alone, unless a vLLM is named")
     add("--prompt", action="append", metavar="P", help="a prompt to complete; repeatable (default: eight built in)")
     add("--text", type=Path, metavar="FILE", help="the text to score (default: eight built-in passages)")
     add("--new-tokens", type=int, default=24, metavar="N", help="the length of each completion (default: 24)")
@@ -84,11 +101,25 @@ def build_parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
     add("--fixed", action="store_true", help="apply Aria's one-line fix")
 
-    add = command("check", "judging", "run a model in vLLM and diagnose every module against transformers", engine=True)
+    add = command(
+        "check", "checking", "run a model in vLLM and diagnose every module against transformers", engine=True
+    )
     add("model", metavar="MODEL", help=_MODEL)
-    add("--tp", type=int, default=1, metavar="N", help="default: 1")
-    add("--tiny", action="store_true", help="fetch only config.json, and check a shrunken model with random weights")
-    add("--workload", nargs="+", action="extend", metavar="NAME", help="such as single or chunked (default: all)")
+    _add_check_options(add)
+
+    add = command("bisect", "checking", "find the release of vLLM in which a model's verdict changed", engine=True)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--between", nargs=2, metavar=("OLD", "NEW"), help="default: 0.24.0 and the latest")
+    _add_check_options(add)
+
+    add = command("record", "checking", "run a check's workloads in vLLM, and save their trace", engine=True)
+    add("model", metavar="MODEL", help=_MODEL)
+    add("trace", type=Path, metavar="TRACE", help="the file to write")
+    _add_check_options(add)
+
+    add = command("diagnose", "checking", "judge a saved trace against transformers, a layer at a time")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("trace", type=Path, metavar="TRACE", help="the file that `record` wrote")
 
     add = command("compare", "judging", "judge two servers, or two saved replies, by their logprobs")
     add("a", metavar="A", help="the reference: http://host:port, or a JSON or JSON Lines file")

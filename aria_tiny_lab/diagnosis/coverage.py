@@ -14,6 +14,13 @@ class Coverage:
     shared_steps: int = 0  # steps that held more than one request
     dropped: dict[str, str] = field(default_factory=dict)  # what was handed in and not compared, and why
     not_exercised: list[str] = field(default_factory=list)
+    mixed_steps: int = 0  # that read one request's prompt and decoded another's
+    reused_blocks: int = 0  # cache blocks and state slots that passed from one request to another
+    preemptions: int = 0
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+    images: int = 0
+    adapters: int = 0
 
     def __add__(self, other: "Coverage") -> "Coverage":
         names = [count.name for count in fields(self) if count.type is int]

@@ -12,12 +12,15 @@ from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.diagnosis.forcing import OTHER_SHAPE
+from aria_tiny_lab.diagnosis.inputs import with_adapters
 from aria_tiny_lab.diagnosis.inside import site_inside
 from aria_tiny_lab.diagnosis.judge import Judge
 from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.diagnosis.same_model import require_same_model
 from aria_tiny_lab.diagnosis.schedule import NO_ROWS, coverage_of, wrong_sample
+from aria_tiny_lab.diagnosis.vision import place_in_tower, wrong_image_tokens
+from aria_tiny_lab.diagnosis.weights import WeightSample
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.trace import Trace
@@ -92,6 +95,12 @@ def _blame(report: Report, location: str, cause: Cause | None) -> None:
 def _explain(report: Report, fault: Fault) -> None:
     point, cause = fault.evidence.point, cause_of(fault)
     site = point.place
+    if in_tower := place_in_tower(fault.reference, fault.trace, point):
+        _blame(report, in_tower, None)
+        report.notes.insert(
+            0, f"It shows in what enters the first layer. {_size_of_fault(fault.evidence, report.table)}"
+        )
+        return
     if not point.forced:  # an engine's block
         site, inner = site_inside(fault.reference, fault.trace, point, cause.branch if cause else None)
         if inner and (cause is None or cause.kind in _SYMPTOMS):
@@ -105,7 +114,16 @@ def _explain(report: Report, fault: Fault) -> None:
 
 def diagnose(reference: Model, trace: Trace) -> Report:
     """Judge a trace against the trusted transformers model, which is left as it was found."""
+    if cause := wrong_image_tokens(trace):
+        report = Report(Verdict.LOGIC, None, None, [], [], dict(trace.provenance), coverage=coverage_of(trace))
+        _blame(report, "image processor", cause)
+        return report
     weights = require_same_model(reference, trace)
+    with with_adapters(reference, trace):
+        return _replay_and_judge(reference, trace, weights)
+
+
+def _replay_and_judge(reference: Model, trace: Trace, weights: list[WeightSample]) -> Report:
     judge = Judge(trace)
     replay(reference, trace, Pass.BASELINE, judge.keep_baseline)
     dropped = replay(reference, trace, Pass.EXACT, judge.judge).dropped

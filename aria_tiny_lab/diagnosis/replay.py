@@ -1,12 +1,13 @@
 """Run the reference over a trace's requests, each put back together, with the candidate's values forced into it."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
+from aria_tiny_lab.diagnosis.inputs import cache_dtype, image_arguments, rounding_attention
 from aria_tiny_lab.diagnosis.module_forcing import ModuleForcing
 from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.precision import running_in
@@ -69,13 +70,15 @@ def replay(
     device = model.get_input_embeddings().weight.device
     ids = trace.input_ids.to(device)
     mask = None if trace.attention_mask.all() else trace.attention_mask.to(device)
+    image, in_cache = image_arguments(trace, dtype, device), cache_dtype(trace)
+    cache = rounding_attention(model, in_cache) if in_cache and kind == Pass.BASELINE else nullcontext()
     try:
         with suppress(Stop), torch.inference_mode(False), evaluating(model):
             casting = running_in(model, trace, dtype, kind == Pass.EXACT, eager, forcing.on_top_k)
-            with watching(model, forcing.sites, Uncast(forcing)), casting:
-                logits = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True).logits
+            with watching(model, forcing.sites, Uncast(forcing)), casting, cache:
+                logits = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True, **image).logits
             forcing.compare_logits(_head_name(model), logits)
-    except (RuntimeError, TypeError, IndexError, KeyError) as error:
+    except (RuntimeError, TypeError, IndexError, KeyError, ValueError) as error:
         raise LabError(f"The reference cannot replay this trace in {dtype}: {one_line(error)}") from error
     return forcing
 

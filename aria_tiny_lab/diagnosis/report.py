@@ -53,6 +53,8 @@ class Report:
     cause_numbers: dict[str, float] = field(default_factory=dict)
     coverage: Coverage = field(default_factory=Coverage)
     workloads: list[WorkloadVerdict] = field(default_factory=list)
+    trigger: str | None = None  # the least that shows the fault
+    markdown: str | None = None  # for a bug tracker
 
     @property
     def _headline(self) -> str:
@@ -64,6 +66,8 @@ class Report:
             lines.append(f"Cause: {self.cause or 'no known kind of fault fits the error.'}")
         if self.site not in (None, self.location):
             lines.append(f"Inside it, the fault starts at {self.site}.")
+        if self.trigger:
+            lines.append(f"Trigger: {self.trigger}.")
         return "\n".join(map(printable, lines + self.notes))
 
     def figure(self) -> "Figure":

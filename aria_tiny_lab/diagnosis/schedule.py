@@ -1,5 +1,7 @@
 """How a run was scheduled, and what it sampled, read from the tags of its rows."""
 
+from itertools import groupby, pairwise
+
 import torch
 
 from aria_tiny_lab.diagnosis import thresholds
@@ -21,24 +23,52 @@ def decoded_tokens(trace: Trace, evidence: Evidence) -> torch.Tensor:
     return evidence.position >= prompt_lengths(trace).to(evidence.request.device)[evidence.request]
 
 
+def _spans(tags: torch.Tensor) -> dict[int, list[range]]:
+    """For each request, the positions that each of its steps computed, in order."""
+    spans: dict[int, list[range]] = {}
+    for (request, _), rows in groupby(tags[:, [REQUEST, STEP, POSITION]].tolist(), lambda row: row[:2]):
+        positions = [row[-1] for row in rows]
+        spans.setdefault(request, []).append(range(positions[0], positions[-1] + 1))
+    return spans
+
+
+def _recomputed(trace: Trace, tags: torch.Tensor) -> Coverage:
+    """A request that goes back to or before its last step's start was preempted. Within that step, drafts failed."""
+    preemptions = accepted = rejected = 0
+    for request, spans in _spans(tags).items():
+        for span, following in pairwise(spans):
+            if following.start <= span.start:
+                preemptions += 1
+            elif span.start >= trace.requests[request].prompt_length:
+                accepted += following.start - span.start - 1
+                rejected += span.stop - following.start
+    return Coverage(preemptions=preemptions, accepted_drafts=accepted, rejected_drafts=rejected)
+
+
 def coverage_of(trace: Trace) -> Coverage:
     tags = trace.rows[LOGITS][0].tags.long()
     real = trace.attention_mask.bool()
     computed = torch.zeros_like(real)
     computed[tags[:, REQUEST], tags[:, POSITION]] = True
     in_prompt = tags[:, POSITION] < prompt_lengths(trace)[tags[:, REQUEST]]
-    prefill_steps = tags[in_prompt][:, [REQUEST, STEP]].unique(dim=0)
     request_steps = tags[:, [REQUEST, STEP]].unique(dim=0)
     cached = real & (computed.cumsum(1) == 0) & computed.any(1, keepdim=True)  # a hit is always a prefix
     lost = int((real & ~computed & ~cached).sum())
-    return Coverage(
+    prefill_steps_run, decode_steps_run = (set(tags[rows, STEP].tolist()) for rows in (in_prompt, ~in_prompt))
+    shared = set((request_steps[:, 1].bincount() > 1).nonzero()[:, 0].tolist())
+    split = [len(spans) for spans in _spans(tags[in_prompt]).values() if spans[0].stop <= spans[-1].start]
+    return _recomputed(trace, tags) + Coverage(
         dropped={f"{lost} of the tokens": NO_ROWS} if lost else {},
         requests=len(trace.requests),
         tokens=int((real & computed).sum()),
-        decoded_tokens=int((~in_prompt).sum()),
+        decoded_tokens=len(tags[~in_prompt][:, [REQUEST, POSITION]].unique(dim=0)),
         cached_tokens=int(cached.sum()),
-        split_prefills=int((prefill_steps[:, 0].bincount() > 1).sum()),
-        shared_steps=int((request_steps[:, 1].bincount() > 1).sum()),
+        split_prefills=len(split),
+        shared_steps=len(shared),
+        mixed_steps=len(shared & prefill_steps_run & decode_steps_run),
+        reused_blocks=sum(request.reused_blocks for request in trace.requests),
+        images=sum(request.has_image for request in trace.requests),
+        adapters=len({request.adapter for request in trace.requests} - {None}),
     )
 
 
@@ -49,8 +79,10 @@ def wrong_sample(trace: Trace) -> Cause | None:
             continue
         first = request.prompt_length - 1
         logits = trace.as_batch(LOGITS)[0][index, first : first + len(request.sampled)].float()
-        best = logits.amax(-1)
+        best = logits[:, request.allowed_tokens or slice(None)].amax(-1)
         gaps = best - logits[range(len(logits)), request.sampled]
+        if request.allowed_tokens:
+            gaps[[token not in request.allowed_tokens for token in request.sampled]] = torch.inf
         eps = max(torch.finfo(trace.dtype).eps, thresholds.LEAST_EPS)
         for offset in (gaps > thresholds.SAMPLER_MARGIN * eps * best.abs()).nonzero()[:1, 0].tolist():
             gap = gaps[offset].item()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config, model_class
 
 Fields = dict[str, Any]
@@ -121,12 +122,12 @@ def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int]) -> Fields:
     return cut
 
 
-def _shrink_text(saved: Fields, config: Config, tp: int) -> Fields:
+def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> Fields:
     fields = config.to_dict() | saved  # with the defaults that the file leaves out
     heads, kv_heads = _heads(fields, config.num_attention_heads, tp)
     sizes = {
         "num_attention_heads": heads,
-        "num_hidden_layers": _layers(fields, config.num_hidden_layers),
+        "num_hidden_layers": max(_layers(fields, config.num_hidden_layers), least_layers),
         "hidden_size": _hidden_size(fields, config, heads),
         "vocab_size": min(config.vocab_size, _VOCABULARY + config.vocab_size % _ALIGNMENT),  # as unaligned as it was
     }
@@ -154,14 +155,15 @@ def parameter_count(config: Config) -> int:
         return model_class(config)._from_config(config).num_parameters()
 
 
-def shrink(checkpoint: Checkpoint, tp: int) -> tuple[Fields, list[str]]:
+def shrink(checkpoint: Checkpoint, tp: int, least_layers: int = 1) -> tuple[Fields, list[str]]:
     """The small config, and the features that had to go. A config that is small already stays as it is."""
     saved = json.loads((checkpoint.folder / "config.json").read_bytes())
     dropped = _drop_features(saved) + _drop_features(saved.get("text_config") or {})
+    lengths.shorten(saved.get("text_config", saved), checkpoint.text_config.to_dict())
     if parameter_count(checkpoint.config) < _SMALL_ALREADY:
         return saved, dropped
     if "text_config" not in saved:
-        return _shrink_text(saved, checkpoint.config, tp), dropped
+        return _shrink_text(saved, checkpoint.config, tp, least_layers), dropped
     _flatten_other_towers(saved, checkpoint.config)
-    saved["text_config"] = _shrink_text(saved["text_config"], checkpoint.text_config, tp)
+    saved["text_config"] = _shrink_text(saved["text_config"], checkpoint.text_config, tp, least_layers)
     return saved, dropped

@@ -31,10 +31,12 @@ def random_model(config: Config, seed: int = SEED) -> Model:
 
 
 @quiet_transformers()
-def tiny_checkpoint(checkpoint: Checkpoint, tp: int, folder: Path) -> tuple[Checkpoint, list[str]]:
+def tiny_checkpoint(
+    checkpoint: Checkpoint, tp: int, folder: Path, least_layers: int = 1
+) -> tuple[Checkpoint, list[str]]:
     """Write the small model into `folder`. Returns it with the features that had to go."""
     try:
-        fields, dropped = shrink(checkpoint, tp)
+        fields, dropped = shrink(checkpoint, tp, least_layers)
         (folder / "config.json").write_text(json.dumps(fields))
         config = Checkpoint(checkpoint.name, folder).config
         count = parameter_count(config)

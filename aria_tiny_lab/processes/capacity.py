@@ -1,6 +1,7 @@
 """Which TP sizes divide a model, and which fit this machine. Both are settled before any rank starts."""
 
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Config
+from aria_tiny_lab.models.features import attention_heads
 
 GIB = 2**30
 _MAX_THREADS = 16
@@ -21,12 +23,18 @@ _CGROUPS = (
 
 def dividing_sizes(config: Config, also: tuple[int, ...] = ()) -> list[int]:
     """The TP sizes that divide the heads and the MLP's width, and each number in `also`."""
-    heads = config.num_attention_heads
+    heads = attention_heads(config)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     widths = [getattr(config, name, None) for name in ("intermediate_size", "moe_intermediate_size")]
     lengths = [heads, *(width for width in widths if isinstance(width, int)), *also]
     sizes = range(1, heads + 1)
     return [tp for tp in sizes if all(n % tp == 0 for n in lengths) and (kv_heads % tp == 0 or tp % kv_heads == 0)]
+
+
+def require_division(name: str, sizes: list[int], tps: Iterable[int]) -> None:
+    for tp in tps:
+        if tp not in sizes:
+            raise LabError(f"TP={tp} does not divide {name}. These sizes do: {', '.join(map(str, sizes))}.")
 
 
 def free_memory() -> int:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from aria_tiny_lab.devices import device_for
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.processes.capacity import require_division
 from aria_tiny_lab.processes.ranks import Host, Ranks
 from aria_tiny_lab.processes.rendezvous import Collective
 from aria_tiny_lab.processes.run_config import RunConfig
@@ -41,7 +43,7 @@ class LiveEngine:
     def record(self, *workloads: Workload) -> Trace:
         """One trace of them all. Each rank hands its rows over as a trace file."""
         files = self.ranks.call("record", workloads)
-        trace = collect([file for of_one_process in files for file in of_one_process])
+        trace = collect([Path(file) for of_one_process in files for file in of_one_process])
         trace.run = self.config.as_json()
         return trace
 
@@ -72,6 +74,7 @@ class Engine(ABC, Generic[Live]):
         self._stack = ExitStack()
         self.notes: list[str] = []
         self.kernels: dict[str, str] = {}  # each is "real" or "emulated"
+        self.versions: dict[str, str | None] = {}  # of what it runs in place of the installed packages
 
     def __enter__(self) -> Self:
         return self
@@ -117,11 +120,7 @@ class Engine(ABC, Generic[Live]):
         return self.launch(self.configure(checkpoint, tp, dtype, tokens))
 
     def require_division(self, checkpoint: Checkpoint, *tps: int) -> None:
-        sizes = self.sizes(checkpoint)
-        for tp in tps:
-            if tp not in sizes:
-                dividing = ", ".join(map(str, sizes))
-                raise LabError(f"TP={tp} does not divide {checkpoint.name}. These sizes do: {dividing}.")
+        require_division(checkpoint.name, self.sizes(checkpoint), tps)
 
     @abstractmethod
     def sizes(self, checkpoint: Checkpoint) -> list[int]:

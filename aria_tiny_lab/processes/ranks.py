@@ -5,6 +5,7 @@ with Host() as host, host.ranks(4, Worker, argument) as ranks:   # Worker(rank, 
 """
 
 import importlib
+import io
 import os
 import pickle
 import shutil
@@ -18,7 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import psutil
 
@@ -50,10 +51,38 @@ class Remote:
         return getattr(importlib.import_module(self.module), self.name)(*args)
 
 
+class Interpreter(NamedTuple):
+    python: str
+    path: list[str]  # where it looks for modules, before its own folders
+
+    @classmethod
+    def this(cls) -> Self:
+        return cls(sys.executable, list(map(os.path.abspath, sys.path)))
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The working folder stays off the path: in a checkout of vLLM, it would hide the chosen release."""
+        return {"PYTHONPATH": os.pathsep.join(self.path), "PYTHONSAFEPATH": "1"}
+
+
+class _Pickler(pickle.Pickler):
+    """The ranks may run under another Python, and `Path` has its home in different modules from one to the next."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (Remote("pathlib", "Path"), (str(value),)) if isinstance(value, Path) else NotImplemented
+
+
 class Host:
     """Our end of the host process. Its output goes to a log file, which is kept only after a failure."""
 
-    def __init__(self, preload: Sequence[str] = (), env: dict[str, str] | None = None, local: bool = True) -> None:
+    def __init__(
+        self,
+        preload: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+        local: bool = True,
+        interpreter: Interpreter | None = None,
+    ) -> None:
+        interpreter = interpreter or Interpreter.this()
         env = os.environ | _QUIET | (loopback_environment() if local else {}) | (env or {})
         logs = cache_dir("logs")
         for old in sorted(logs.glob("*.log"))[:-_LOGS_KEPT]:
@@ -62,11 +91,11 @@ class Host:
         short = len(tempfile.gettempdir()) < 45 or not os.access("/tmp", os.W_OK)
         self.scratch = Path(tempfile.mkdtemp(prefix="aria-lab-", dir=None if short else "/tmp"))
         self.log, self.failed = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{self.scratch.name}.log", False
-        env |= {"TMPDIR": str(self.scratch), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        env |= {"TMPDIR": str(self.scratch)} | interpreter.environment
         env |= {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # no thread pool before the fork
         env.setdefault("GOMP_SPINCOUNT", "10000")  # on a busy machine, OpenMP's long spin makes a run ten times slower
         self.connection, theirs = Pipe()
-        command = [sys.executable, "-m", "aria_tiny_lab.processes.host", str(theirs.fileno()), str(self.scratch)]
+        command = [interpreter.python, "-m", "aria_tiny_lab.processes.host", str(theirs.fileno()), str(self.scratch)]
         with theirs, self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*command, *preload],
@@ -130,7 +159,9 @@ class Ranks:
             self.host.connection.send((command, payload))
 
     def call(self, method: str | Callable[..., Any], *args: Any) -> list[Any]:
-        self.send("send", pickle.dumps((method, args)))
+        request = io.BytesIO()
+        _Pickler(request).dump((method, args))
+        self.send("send", request.getvalue())
         answers: dict[int | None, Any] = {}
         while len(answers) < self.rendezvous.size:
             rank, outcome, payload = self._receive()

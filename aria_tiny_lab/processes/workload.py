@@ -1,17 +1,36 @@
 """Named requests, and the scheduling that they must meet."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aria_tiny_lab.tracing.rows import Request
+
+LATER = -1  # an arrival: once every earlier request has finished
+
+
+class Picture(NamedTuple):
+    """A request with an image goes to the engine as text, since its own processor must make the tokens."""
+
+    text: str
+    size: tuple[int, int]
+    pixels: bytes  # RGB
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    prompts: list[list[int]]  # submitted together
+    prompts: list[list[int]]
     decode_steps: int = 0
     step_tokens: int | None = None  # the most that one step may compute
+    # These three are by the number of a prompt.
+    arrivals: dict[int, int] = field(default_factory=dict)  # the step before which it is submitted, if not the first
+    adapters: dict[int, str] = field(default_factory=dict)  # the folder of its LoRA adapter
+    pictures: dict[int, Picture] = field(default_factory=dict)
+    allowed_tokens: list[int] | None = None  # the only ones that may be sampled
+    preempt_at: int | None = None  # the step before which every running request loses its cache
+    recycles: bool = False  # whether freed blocks are the next to be handed out, as in a full cache
 
-    def request(self, prompt: list[int], sampled: list[int]) -> tuple[list[int], Request]:
+    def request(self, prompt: list[int], sampled: list[int], reused_blocks: int = 0) -> tuple[list[int], Request]:
         """All the tokens that a prompt was run on, and its entry in a trace."""
-        return prompt + sampled[: self.decode_steps], Request(len(prompt), self.name, sampled)
+        entry = Request(len(prompt), self.name, sampled, self.allowed_tokens, reused_blocks)
+        return prompt + sampled[: self.decode_steps], entry

@@ -3,7 +3,7 @@
 The two halves are apart so that the ranks can go before the reference is loaded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -12,44 +12,53 @@ from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
 from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.processes.engine import LiveEngine
 from aria_tiny_lab.processes.run_config import RunConfig
+from aria_tiny_lab.runs.material import Material
 from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.vllm_engine.engine import LiveVllm
 
 _BY_GRAVITY = (Verdict.NOISE, Verdict.INCONCLUSIVE, Verdict.PRECISION, Verdict.LOGIC)
 
 
-def record_workloads(live: LiveEngine, names: Sequence[str]) -> dict[str, Trace]:
-    return {name: live.record(RECIPES[name].build(live.config.checkpoint)) for name in names}
+def record_workloads(live: LiveVllm, names: Sequence[str]) -> dict[str, Trace]:
+    """Those that take only tokens, in an engine that was started with what they need."""
+    material = Material(live.config.checkpoint, block_tokens=live.block_tokens())
+    return {name: live.record(RECIPES[name].build(material)) for name in names}
 
 
 def load_reference(config: RunConfig) -> Model:
     return config.checkpoint.load(config.dtype, attn_implementation="eager")
 
 
-def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool = True) -> Report:
+def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool | Collection[str] = True) -> Report:
     """The gravest workload's report, with every workload's verdict, table and coverage.
 
-    One that did not happen is inconclusive. Unless it was `required`, that leaves the whole verdict alone.
+    One that did not happen is inconclusive. Unless it is `required`, that leaves the whole verdict alone.
     """
     reports = {name: diagnose(reference, trace) for name, trace in traces.items()}
-    missed = [name for name, report in reports.items() if not RECIPES[name].happened(report.coverage)]
+    missed = [name for name in reports if name in RECIPES and not RECIPES[name].happened(reports[name].coverage)]
     missed = [name for name in missed if reports[name].verdict == Verdict.NOISE]
     lead = replace(max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict)))
     for name in missed:
         reports[name].verdict = Verdict.INCONCLUSIVE
-    if missed and required and not lead.verdict.is_fault:
+    if not lead.verdict.is_fault and any(required is True or name in (required or ()) for name in missed):
         lead.verdict = Verdict.INCONCLUSIVE
 
     lead.workloads = [WorkloadVerdict(name, report.verdict, report.location) for name, report in reports.items()]
     lead.coverage = sum((report.coverage for report in reports.values()), Coverage())
+    lead.coverage += Coverage(not_exercised=[f"the workload {name}" for name in missed])
     lead.table = pd.concat([report.table.assign(workload=name) for name, report in reports.items()], ignore_index=True)
-    verdicts = "; ".join(f"{name}, {report.verdict}" for name, report in reports.items())
-    lead.notes = [*lead.notes, f"Workloads: {verdicts}."]
+    verdicts = [f"{name}, {'not exercised' if name in missed else each.verdict}" for name, each in reports.items()]
+    lead.notes = [*lead.notes, f"Workloads: {'; '.join(verdicts)}."]
     lead.notes += [f"The engine's own record does not show that the workload {name} happened." for name in missed]
     return lead
+
+
+def lead_workload(report: Report) -> str:
+    """The one whose place and cause the report gives: the simplest with its verdict."""
+    return next(row.name for row in report.workloads if row.verdict == report.verdict)
 
 
 def is_fallback(vllm_class: str) -> bool:

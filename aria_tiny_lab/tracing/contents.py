@@ -52,7 +52,8 @@ class Contents:
     rank_gaps: dict[Key, float] = field(default_factory=dict)  # the largest relative distance from rank 0
     uneven: list[str] = field(default_factory=list)  # sites whose output was left out, since its steps differ
     run: dict[str, Any] | None = None  # an engine's RunConfig
-    attachments: dict[str, Tensor] = field(default_factory=dict)  # inputs that are not tokens
+    attachments: dict[str, Tensor] = field(default_factory=dict)  # inputs and values that are not tokens
+    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # peft's config of each; its weights are attached
 
     def as_batch(self, key: Key) -> tuple[Tensor, Tensor | None]:
         """Rank 0's value as [batch, tokens, ...], and which of those places have a row (None: all)."""

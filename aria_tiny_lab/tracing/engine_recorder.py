@@ -13,8 +13,9 @@ from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.contents import Weight, sample
 from aria_tiny_lab.tracing.hooks import watching
 from aria_tiny_lab.tracing.inner_sites import sites_inside
-from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, copy_of, input_part, tags_of
+from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, Key, Request, Rows, copy_of, input_part, tags_of
 from aria_tiny_lab.tracing.sites import Pairing, Role, Site, sites_by_role
+from aria_tiny_lab.tracing.tower import TowerWatcher, tower_sites
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.versions import provenance
 
@@ -29,10 +30,14 @@ def _flat(tensor: Tensor, rows: int) -> Tensor | None:
 
 
 class EngineRecorder:
-    """Hooks a model for as long as it is open. Call `end_step` after each forward pass."""
+    """Hooks a model for as long as it is open. Call `end_step` after each forward pass.
 
-    def __init__(self, model: Model, identity: dict[str, object], rank: int) -> None:
-        self.model, self.identity, self.rank = model, identity, rank
+    `rank` counts within a pipeline stage.
+    """
+
+    def __init__(self, model: Model, identity: dict[str, object], rank: int, has_images: bool = False) -> None:
+        self.model, self.identity, self.rank, self.has_images = model, identity, rank, has_images
+        self._tower = TowerWatcher()
         blocks = sites_by_role(model)
         self.sites = blocks + [site for block in blocks for site in sites_inside(model, block)]
         self._steps: list[tuple[Tensor, dict[Key, Tensor]]] = []  # each one's tags and values
@@ -43,6 +48,8 @@ class EngineRecorder:
     def __enter__(self) -> Self:
         self._hooks = ExitStack()
         self._calls = self._hooks.enter_context(watching(self.model, self.sites, self))
+        if self.has_images:
+            self._hooks.enter_context(watching(self.model, tower_sites(self.model), self._tower))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,6 +84,8 @@ class EngineRecorder:
                     part = tensor[..., slice(*site.columns)] if site.columns else tensor
                     self._values[Key(site.label, 0, f"out{index}")] = copy_of(part)
             return
+        if site.role == Role.EMBEDDING and self.has_images:
+            return  # what it gives for an image's tokens is thrown away
         if self._is_fused_norm(outputs):
             self._values[Key(site.label, call, "in")] = copy_of(outputs[1])
         if outputs:
@@ -93,13 +102,16 @@ class EngineRecorder:
         self._values = {}
         self._calls.clear()
 
-    def _rows(self) -> dict[Key, list[Rows]]:
-        """The values that every step had, in one width."""
+    def _rows(self, lengths: Tensor) -> dict[Key, list[Rows]]:
+        """The values that every step had, in one width. A draft past its request's end has no token to go with."""
         tags, rows = torch.cat([tags for tags, _ in self._steps]), {}
+        has_token = tags[:, POSITION] < lengths[tags[:, REQUEST]]
+        kept = slice(None) if has_token.all() else has_token
+        tags = tags[kept]
         for key, first in self._steps[0][1].items():
             parts = [values[key] for _, values in self._steps if key in values]
             if len(parts) == len(self._steps) and all(part.shape[1] == first.shape[1] for part in parts):
-                rows[key] = [Rows(torch.cat(parts), tags)]
+                rows[key] = [Rows(torch.cat(parts)[kept], tags)]
         return rows
 
     def _weights(self) -> dict[str, Weight]:
@@ -108,7 +120,7 @@ class EngineRecorder:
 
     def trace(self, requests: list[tuple[list[int], Request]], dtype: torch.dtype, **about: object) -> Trace:
         """Each request comes with all the tokens that it was run on. `about` joins the provenance."""
-        rows = self._rows()
+        rows = self._rows(torch.tensor([len(ids) for ids, _ in requests]))
         judged = {site.label for site in self.sites if site.role != Role.INNER}
         left_out = {key.label for _, values in self._steps for key in values if key not in rows}
         sequences = [torch.tensor(ids) for ids, _ in requests]
@@ -124,4 +136,5 @@ class EngineRecorder:
             rows=rows,
             uneven=sorted(judged & left_out),
             weights=self._weights(),
+            attachments=self._tower.values,
         )

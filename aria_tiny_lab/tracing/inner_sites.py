@@ -13,6 +13,7 @@ from aria_tiny_lab.tracing.sites import INSIDE_EXPERTS, Join, Role, Site
 
 ROTARY, ATTENTION_KERNEL = "rotary_emb", "attn"  # modules in an engine, and functions in transformers
 ROUTER = "router"
+_UNDER_LORA = "base_layer"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -28,6 +29,7 @@ def _is_a(module: nn.Module, class_name: str) -> bool:
 def _sites_of(block: Site, path: str, module: nn.Module) -> Iterator[Site]:
     label, name = inner_label(block, path), f"{block.module}.{path}"
     attribute = path.rpartition(".")[2]
+    module = getattr(module, _UNDER_LORA, module)
     if attribute in _FUSED and _is_a(module, "ColumnParallelLinear"):
         edges = itertools.accumulate(module.output_partition_sizes, initial=0)  # type: ignore[arg-type]
         for part, columns in zip(_FUSED[attribute], itertools.pairwise(edges), strict=False):
@@ -51,6 +53,6 @@ def sites_inside(model: nn.Module, block: Site) -> list[Site]:
     sites: list[Site] = []
     # The routed experts may hold the router and the shared experts again, under a second name.
     for path, module in model.get_submodule(block.module).named_modules(remove_duplicate=False):
-        if path and not INSIDE_EXPERTS.search(path):
+        if path and not INSIDE_EXPERTS.search(path) and _UNDER_LORA not in path:
             sites += _sites_of(block, path, module)
     return sites

@@ -1,7 +1,8 @@
 """One trace from the files that an engine's ranks wrote."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ def _gap(first: Tensor, other: Tensor) -> float:
     return ((other - first).flatten(1).norm(dim=1) / sizes.clamp_min(sizes.median() + 1e-30)).max().item()
 
 
-def merge_ranks(traces: Sequence[Trace]) -> Trace:
+def _merge_stage(traces: Sequence[Trace]) -> Trace:
     """Rank 0's trace with the other ranks' shards, and with how far they are from it in what should be whole."""
     merged, sites = traces[0], {site.label: site for site in traces[0].sites}
     for key, shards in merged.rows.items():
@@ -39,8 +40,30 @@ def merge_ranks(traces: Sequence[Trace]) -> Trace:
             gaps.append(math.inf)
         if gaps:
             merged.rank_gaps[key] = max(gaps)
-    merged.provenance["ranks"] = len(traces)
     return merged
+
+
+def merge_ranks(traces: Sequence[Trace]) -> Trace:
+    """`traces` are in the order of the ranks. Each pipeline stage has its own layers, and the last has the logits."""
+    by_stage = groupby(traces, lambda trace: trace.provenance.get("stage", 0))
+    merged, *later = (_merge_stage(list(of_a_stage)) for _, of_a_stage in by_stage)
+    for stage in later:
+        known = {site.label for site in merged.sites}  # a tied embedding is in the last stage too
+        merged.sites += [site for site in stage.sites if site.label not in known]
+        merged.rows |= stage.rows
+        merged.rank_gaps |= stage.rank_gaps
+        merged.uneven += stage.uneven
+    merged.provenance |= ran_in(traces) | {"ranks": len(traces)}
+    return merged
+
+
+def ran_in(traces: Iterable[Trace]) -> dict[str, list[str]]:
+    """The kernels that were interpreted, and the ops that were stood in for, in any of the traces."""
+    names: dict[str, set[str]] = {}
+    for trace in traces:
+        for kind in trace.provenance.keys() & {"interpreted", "stood_in"}:
+            names.setdefault(kind, set()).update(trace.provenance[kind])
+    return {kind: sorted(names[kind]) for kind in sorted(names)}
 
 
 def collect(files: Sequence[Path]) -> Trace:

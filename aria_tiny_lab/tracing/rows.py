@@ -36,6 +36,10 @@ class Request:
     prompt_length: int
     workload: str = ""
     sampled: list[int] = field(default_factory=list)  # what an engine chose greedily; the last was never fed back
+    allowed_tokens: list[int] | None = None  # those that it could choose from, if not all
+    reused_blocks: int = 0  # cache blocks and state slots that it took over from another request
+    adapter: str | None = None  # one of the trace's `adapters`
+    has_image: bool = False
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class Site:
     columns: tuple[int, int] | None = None  # its part of the output of a fused layer
 
 
-_BLOCKS = {Role.ATTENTION: r"attn|attention", Role.MLP: r"mlp|moe|feed_?forward|ffn"}
+_BLOCKS = {Role.ATTENTION: r"attn|attention|mixer|mamba|shortconv", Role.MLP: r"mlp|moe|feed_?forward|ffn"}
 # What is inside routed experts sees tokens in an order of its own, so experts are judged as a whole.
 INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.|\.\d+\.(.+\.)?\d+(\.|$)")
 
@@ -75,7 +75,8 @@ def _sites_of_layer(layer: nn.Module, path: str, index: int) -> Iterator[Site]:
         elif "norm" in kind:  # a wrapper around norms and attention
             yield from _sites_of_layer(child, name, index)
         else:
-            roles = [role for role, pattern in _BLOCKS.items() if re.search(pattern, f"{attribute} {kind}")]
+            names = kind if attribute == "mixer" else f"{attribute} {kind}"  # some models call every block a mixer
+            roles = [role for role, pattern in _BLOCKS.items() if re.search(pattern, names)]
             if roles:
                 yield Site(f"{index}/{roles[0]}", name, roles[0])
 

@@ -19,7 +19,7 @@ from aria_tiny_lab.tracing.contents import Contents, Weight
 from aria_tiny_lab.tracing.rows import Key, Request, Rows
 from aria_tiny_lab.tracing.sites import Join, Pairing, Role, Site
 
-FORMAT, VERSION = "aria-tiny-lab trace", 2
+FORMAT, VERSION = "aria-tiny-lab trace", 3
 Header = dict[str, Any]
 
 
@@ -56,6 +56,7 @@ def _encode(trace: Contents) -> tuple[Header, dict[str, Tensor]]:
         "provenance": trace.provenance,
         "model": trace.model,
         "run": trace.run,
+        "adapters": trace.adapters,
         "requests": list(map(asdict, trace.requests)),
         "pairing": trace.pairing,
         "sites": list(map(vars, trace.sites)),
@@ -94,6 +95,7 @@ def _decode(header: Header, tensors: dict[str, Tensor]) -> Contents:
         rank_gaps={Key(*key): gap for *key, gap in header["rank_gaps"]},
         uneven=header["uneven"],
         run=header["run"],
+        adapters=header.get("adapters", {}),
         attachments={name: tensors[stored] for name, stored in header["attachments"].items()},
     )
 

@@ -12,16 +12,18 @@ from pathlib import Path
 
 from aria_tiny_lab.devices import parse_dtype
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.files import read_text, require_writable
+from aria_tiny_lab.files import read_text, require_file_writable
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.processes.workload import Workload
 from aria_tiny_lab.program import exit_with, reporting_errors
 from aria_tiny_lab.servers.replies import Json
+from aria_tiny_lab.vllm_engine import launcher
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 VERSION = 1
 _MAX_BYTES = 2**24
 _FIELDS = {"format_version": int, "model": str, "tp": int, "dtype": str, "engine_args": dict, "workloads": list}
+_WORKLOAD_FIELDS = {"name", "prompts", "decode_steps", "step_tokens"}
 _REQUIRED = ("format_version", "model", "workloads")
 
 
@@ -31,6 +33,8 @@ def _is_count(value: object, least: int = 0) -> bool:
 
 def _workload(fields: Json) -> Workload:
     workload = Workload(**fields)
+    if unknown := fields.keys() - _WORKLOAD_FIELDS:
+        raise ValueError(f"a workload has no field {min(unknown)!r}")
     if not workload.prompts or not all(prompt and all(map(_is_count, prompt)) for prompt in workload.prompts):
         raise ValueError("a workload's prompts must be lists of token ids")
     if not _is_count(workload.decode_steps) or not (workload.step_tokens is None or _is_count(workload.step_tokens, 1)):
@@ -56,20 +60,18 @@ def _read_run(path: str) -> tuple[Json, list[Workload]]:
 
 def capture(run_file: str, out: str) -> None:
     run, workloads = _read_run(run_file)
-    if Path(out).is_dir():
-        raise LabError(f"{out} is a folder. Name the trace's file.")
-    require_writable(Path(out).parent)
+    require_file_writable(Path(out))
     checkpoint = resolve(run["model"])
     if max(max(prompt) for each in workloads for prompt in each.prompts) >= checkpoint.text_config.vocab_size:
         raise LabError(f"{run_file} has a token beyond the vocabulary of {checkpoint.name}.")
     dtype = parse_dtype(run["dtype"]) if "dtype" in run else None
     tokens = max(len(prompt) + each.decode_steps + 1 for each in workloads for prompt in each.prompts)
-    with VllmEngine(run.get("engine_args")) as engine:
+    with launcher.meeting(Path(out), run.get("tp", 1)), VllmEngine(run.get("engine_args")) as engine:
         config = engine.configure(checkpoint, run.get("tp", 1), dtype, tokens)
         with engine.launch(config) as live:
             trace = live.record(*workloads)
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    trace.save(out)
+        Path(out).parent.mkdir(parents=True, exist_ok=True)
+        launcher.save(trace, Path(out))
 
 
 @reporting_errors

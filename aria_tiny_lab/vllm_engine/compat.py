@@ -4,14 +4,12 @@ vLLM is imported inside the functions, so that a process without it can import t
 """
 
 import functools
-import importlib
-import importlib.metadata
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -19,74 +17,8 @@ from torch import Tensor
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.processes.rendezvous import Log
-from aria_tiny_lab.vllm_engine.cpu import ops
 
 Vllm = Any  # one of vLLM's objects
-# Layers look these up when they are built, and never call them on the plain PyTorch path.
-_ACTIVATIONS = "gelu_new gelu_fast gelu_quick gelu_and_mul gelu_tanh_and_mul silu_and_mul mul_and_silu fatrelu_and_mul"
-_IMPORTED_AT_EVERY_START = (
-    "distributed.device_communicators.cpu_communicator",
-    "distributed.device_communicators.shm_broadcast",
-    "distributed.elastic_ep.elastic_execute",
-    "entrypoints.openai.cli_args",
-    "model_executor.layers.fused_moe.cpu_fused_moe",
-    "model_executor.models.llama",
-    "plugins.lora_resolvers.hf_hub_resolver",
-    "v1.attention.backends.cpu_attn",
-    "v1.core.sched.scheduler",
-    "v1.engine.core",
-)
-
-
-def prepare_to_fork() -> None:
-    """On a CPU, do once what each rank would otherwise do at every start."""
-    from vllm.model_executor.models import registry
-
-    # vLLM inspects each model class in a fresh process, to keep CUDA out of this one. A CPU can save those 10 s.
-    registry._run_in_subprocess = lambda inspect: inspect()
-    importlib.import_module("aria_tiny_lab.vllm_engine.cpu.worker")
-    for module in _IMPORTED_AT_EVERY_START:
-        with suppress(ModuleNotFoundError):
-            importlib.import_module(f"vllm.{module}")
-    # Each rank would read every installed package's entry points three times: a third of a small model's start.
-    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
-    for group in ("vllm.general_plugins", "vllm.logits_processors"):
-        importlib.metadata.entry_points(group=group)
-
-
-def _refuse(*_: object) -> NoReturn:
-    raise NotImplementedError("The lab's CPU plugin has no compiled activation kernels.")
-
-
-def _experts(method: Vllm, layer: Vllm, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: object) -> Tensor:
-    options = layer.activation, layer.global_num_experts, layer.apply_router_weight_on_input
-    return method.cpu_fused_moe.forward_torch(layer, x.clone(), topk_weights, topk_ids, *options)
-
-
-def install_cpu_ops() -> None:
-    """Put plain PyTorch in place of the compiled ops that the CUDA wheel lacks. No installed file is touched."""
-    from vllm import _custom_ops
-    from vllm.model_executor.layers.activation import SiluAndMul
-    from vllm.model_executor.layers.fused_moe import cpu_fused_moe
-    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-
-    compiled: Vllm = torch.ops._C
-    compiled.init_cpu_memory_env = lambda nodes: None  # NUMA binding
-    compiled.compute_slot_mapping_kernel_impl = ops.slot_mapping
-    for name in _ACTIVATIONS.split():
-        setattr(compiled, name, _refuse)
-    _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    _custom_ops.cpu_attn_reshape_and_cache = ops.write_kv
-    _custom_ops.cpu_attention_with_kv_cache = ops.attention
-    _custom_ops.topk_softmax = ops.top_k(lambda logits: logits.softmax(-1))
-    _custom_ops.topk_sigmoid = ops.top_k(torch.sigmoid)
-    torch.compiler.set_stance("force_eager")  # helpers under @torch.compile would call a C++ compiler
-
-    # vLLM's own PyTorch experts build this op during the forward pass, when there is no config to build it from.
-    cpu_fused_moe._CPU_MOE_ACT_FN[cpu_fused_moe.MoEActivation.SILU] = SiluAndMul.forward_native
-    # The CPU backend has a copy of MoE routing. Use the routers that GPUs use, so that a verdict is about those.
-    UnquantizedFusedMoEMethod.is_monolithic = False
-    UnquantizedFusedMoEMethod.apply = _experts
 
 
 class Step(NamedTuple):
@@ -96,11 +28,14 @@ class Step(NamedTuple):
     positions: Tensor
 
 
+def _public(request_id: str) -> str:
+    return request_id.partition("-")[0]  # the engine adds a random suffix
+
+
 def _step(request_ids: list[str], query_start_loc: Vllm, positions: Tensor) -> Step:
     rows: list[str] = []
     for index, request_id in enumerate(request_ids):
-        public_id = request_id.partition("-")[0]  # the engine adds a random suffix to LLM's number
-        rows += [public_id] * int(query_start_loc[index + 1] - query_start_loc[index])
+        rows += [_public(request_id)] * int(query_start_loc[index + 1] - query_start_loc[index])
     return Step(rows, positions[: len(rows)].clone())
 
 
@@ -122,13 +57,61 @@ def reading_steps(worker: Vllm) -> Iterator[Callable[[], Step]]:
         yield lambda: steps[-1]
 
 
+def version() -> str:
+    """Of the code that was imported, whatever is installed."""
+    import vllm
+
+    return str(vllm.__version__)
+
+
+def all_logits(model: Vllm, hidden: Tensor) -> Tensor | None:
+    """For every row. LoRA's step on the head is left out: it takes only sampled rows, and no adapter here has one."""
+    processor = getattr(getattr(model, "language_model", model), "logits_processor", None)
+    with ExitStack() as stack:
+        if wrapper := getattr(processor, "punica_wrapper", None):
+            stack.enter_context(patch.object(wrapper, "add_lora_logits", lambda logits, *_, **__: logits))
+        return model.compute_logits(hidden)
+
+
+def place_of_worker() -> tuple[int, int]:
+    """This worker's pipeline stage, and its rank within that."""
+    from vllm.distributed import get_pp_group, get_tp_group
+
+    return get_pp_group().rank_in_group, get_tp_group().rank_in_group
+
+
+def _scheduler(llm: Vllm) -> Vllm:
+    return llm.llm_engine.engine_core.engine_core.scheduler
+
+
+def block_tokens(llm: Vllm) -> int:
+    """A hybrid model's blocks grow until they can hold a recurrent state."""
+    return int(_scheduler(llm).block_size)
+
+
+def blocks_held(llm: Vllm) -> dict[str, set[int]]:
+    """By each running request. A state slot is a block too."""
+    manager, held = _scheduler(llm).kv_cache_manager, {}
+    for request in _scheduler(llm).running:
+        blocks = {block for group in manager.get_block_ids(request.request_id) for block in group}
+        held[_public(request.request_id)] = blocks - {manager.block_pool.null_block.block_id}
+    return held
+
+
+def hand_out_first(llm: Vllm, wanted: Collection[int]) -> None:
+    """Move these blocks to the front of the free list, where they would be if the cache were full."""
+    queue = _scheduler(llm).kv_cache_manager.block_pool.free_block_queue
+    free = queue.popleft_n(queue.num_free_blocks)
+    queue.append_n(sorted(free, key=lambda block: block.block_id not in wanted))
+
+
 @contextmanager
 def limiting_steps(llm: Vllm, tokens: int | None) -> Iterator[None]:
     """Have the scheduler put at most that many tokens in a step, so that no new engine is needed for it."""
     if tokens is None:
         yield
         return
-    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    scheduler = _scheduler(llm)
     with patch.object(scheduler, "max_num_scheduled_tokens", min(tokens, scheduler.max_num_scheduled_tokens)):
         yield
 

@@ -7,7 +7,6 @@ On GPUs, or when the user names an executor, there is one driver and vLLM starts
 import multiprocessing
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 from vllm import LLM, RequestOutput, SamplingParams
@@ -20,10 +19,13 @@ from aria_tiny_lab.servers.replies import Reply
 from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine import compat
 from aria_tiny_lab.vllm_engine.cpu import SWITCH
-from aria_tiny_lab.vllm_engine.probe import ON_LOAD, RENDEZVOUS
+from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
+from aria_tiny_lab.vllm_engine.traffic import Traffic
 
 if os.environ.get(SWITCH) == "1":
-    compat.prepare_to_fork()
+    from aria_tiny_lab.vllm_engine.cpu.compat import prepare_to_fork
+
+    prepare_to_fork()
     provenance("cpu")  # which reads the installed versions, once for all ranks
 
 
@@ -33,11 +35,18 @@ def _sampled(answer: RequestOutput) -> list[int]:
 
 class Driver:
     def __init__(
-        self, rank: int, rendezvous: Rendezvous, arguments: EngineArguments, local: bool, identity: dict[str, object]
+        self,
+        rank: int,
+        rendezvous: Rendezvous,
+        arguments: EngineArguments,
+        environment: dict[str, str],
+        local: bool,
+        identity: dict[str, object],
     ) -> None:
+        os.environ.update(environment)
         if local:
             os.environ[RENDEZVOUS] = str(rendezvous.folder)
-        if arguments.get("distributed_executor_backend") == "external_launcher":
+        if local and arguments.get("distributed_executor_backend") == "external_launcher":
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(rendezvous.size))
         self.rank, self.rendezvous, self.identity = rank, rendezvous, identity
         self.llm = LLM(**arguments)
@@ -48,6 +57,9 @@ class Driver:
 
     def apply(self, function: Callable[[Model], object]) -> object:
         return self.llm.apply_model(function)[0]
+
+    def block_tokens(self) -> int:
+        return compat.block_tokens(self.llm)
 
     def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
         return list(map(_sampled, self._run(prompts, new_tokens)))
@@ -67,28 +79,28 @@ class Driver:
         self._run([ids[:-1]], 1)
         return self.llm.collective_rpc("lab_logits")[0]
 
-    def record(self, workloads: Sequence[Workload]) -> list[Path]:
+    def record(self, workloads: Sequence[Workload]) -> list[str]:
         """Returns the trace file of each worker that this driver has."""
         self.llm.reset_prefix_cache()
-        self.llm.collective_rpc("lab_start_recording", args=(self.identity,))
-        requests = {}
+        has_pictures = any(workload.pictures for workload in workloads)
+        self.llm.collective_rpc("lab_start_recording", args=(self.identity, has_pictures))
+        requests: dict[str, object] = {}
         for workload in workloads:
-            with compat.limiting_steps(self.llm, workload.step_tokens):
-                answers = self._run(workload.prompts, workload.decode_steps + 1)
-            for prompt, answer in zip(workload.prompts, answers, strict=True):
-                requests[answer.request_id] = workload.request(prompt, _sampled(answer))
+            requests |= Traffic(self.llm, workload, len(requests)).run()
         files = []
         for rank, content in enumerate(self.llm.collective_rpc("lab_end_recording", args=(requests,)), self.rank):
             files.append(self.rendezvous.trace_file(rank))
             files[-1].write_bytes(content)
-        return files
+        return list(map(str, files))
 
 
 class ServerProcess:
     """Runs vLLM's own command line."""
 
-    def __init__(self, rank: int, rendezvous: Rendezvous, arguments: list[str], local: bool, on_load: str) -> None:
-        os.environ[ON_LOAD] = on_load
+    def __init__(
+        self, rank: int, rendezvous: Rendezvous, arguments: list[str], environment: dict[str, str], local: bool
+    ) -> None:
+        os.environ.update(environment)
         if local:
             os.environ[RENDEZVOUS] = str(rendezvous.folder)
         del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # a server always has a separate engine process

@@ -6,6 +6,7 @@ vLLM itself is imported only in child processes: it can abort the interpreter at
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from packaging.version import Version
@@ -17,28 +18,30 @@ from aria_tiny_lab.models.built_in import BUILT_IN
 from aria_tiny_lab.models.checkpoint import Checkpoint, Model
 from aria_tiny_lab.processes import capacity
 from aria_tiny_lab.processes.engine import Engine, LiveEngine
-from aria_tiny_lab.processes.ranks import Host, Ranks, Remote
+from aria_tiny_lab.processes.ranks import Host, Ranks, Remote, loopback_environment
 from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
 from aria_tiny_lab.servers.replies import Reply
 from aria_tiny_lab.tracing.contents import identity
 from aria_tiny_lab.versions import version_of
-from aria_tiny_lab.vllm_engine import memory, platforms
+from aria_tiny_lab.vllm_engine import launcher, memory, platforms, releases
+from aria_tiny_lab.vllm_engine.arguments import require_usable
+from aria_tiny_lab.vllm_engine.hosts import DRIVER, new_host
+from aria_tiny_lab.vllm_engine.probe import ON_LOAD
+from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 from aria_tiny_lab.vllm_engine.serving import LOOPBACK, Server, flag, free_port
 
-TESTED = "0.24.0"
-_DRIVER = "aria_tiny_lab.vllm_engine.driver"
-_SET_BY_THE_LAB = ("model", "tensor_parallel_size", "dtype", "worker_cls", "host", "port")
+TESTED = "0.24.0"  # the release that the book installs, and tells of
 _MIN_STEP_TOKENS = 256
 
 
 def why_not(device: str | None = None) -> str | None:
-    """Why vLLM cannot run here, with how to get it; None when it can."""
+    """Why the installed vLLM cannot run here, with how to get one that can; None when it can."""
     installed = version_of("vllm")
     if installed is None:
         return f"vLLM is not installed. On Linux: `make book LIGHT=0` for .venv, or `pip install vllm=={TESTED}`."
-    if (device or device_for()) == "cpu" and Version(installed).base_version != TESTED:
-        advice = "Use that, or a GPU for each rank."
-        return f"The CPU plugin works with vLLM {TESTED} alone, and {installed} is installed. {advice}"
+    if (device or device_for()) == "cpu" and Version(Version(installed).base_version) < releases.OLDEST:
+        advice = f"Use --vllm {releases.OLDEST}, or a GPU for each rank."
+        return f"The CPU plugin needs vLLM {releases.OLDEST} or later, and {installed} is installed. {advice}"
     return None
 
 
@@ -57,6 +60,10 @@ def llm_arguments(config: RunConfig) -> EngineArguments:
         "block_size": memory.BLOCK_TOKENS,
         "seed": 0,
     }
+    if config.ep:
+        arguments["enable_expert_parallel"] = True
+    if config.pp > 1:
+        arguments["pipeline_parallel_size"] = config.pp
     if config.checkpoint.config is not config.checkpoint.text_config:
         arguments["language_model_only"] = True
     return arguments | platforms.arguments(config) | config.engine_args
@@ -67,62 +74,80 @@ class LiveVllm(LiveEngine):
         """Greedy tokens with their top logprobs, from vLLM's public API."""
         return self.ranks.call("replies", prompts, new_tokens, top)[0]
 
+    def block_tokens(self) -> int:
+        return int(self.ranks.call("block_tokens")[0])
+
 
 class VllmEngine(Engine[LiveVllm]):
-    """`arguments` go to vLLM over the lab's defaults. `preload` names modules to import once for all starts."""
+    """`arguments` go to vLLM over the lab's defaults. `preload` names modules to import once for all starts.
+
+    The installed vLLM runs, unless `vllm` names a release or `python` another interpreter.
+    """
 
     name = "vllm"
     live = LiveVllm
 
-    def __init__(self, arguments: EngineArguments | None = None, preload: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        arguments: EngineArguments | None = None,
+        preload: tuple[str, ...] = (),
+        *,
+        vllm: str | None = None,
+        python: str | Path | None = None,
+        kernels: str = "torch",
+    ) -> None:
         super().__init__()
-        self.arguments, self.preload = arguments or {}, preload
-        if reason := why_not("cuda"):
-            raise LabError(reason)
-        for name in _SET_BY_THE_LAB:
-            if name in self.arguments:
-                raise LabError(f"The engine argument {name} is set by the lab. Use the command's own option.")
-        if not isinstance(self.arguments.get("max_num_batched_tokens") or 0, int):
-            raise LabError("The engine argument max_num_batched_tokens must be a whole number.")
+        self.arguments, self.preload, self.kernel_kind = arguments or {}, preload, kernels
+        require_usable(self.arguments)
         # Ranks on other machines need real addresses, so the loopback rule is lifted only for those back ends.
         on_ray = self.arguments.get("distributed_executor_backend") == "ray"
-        self.local = not on_ray and self.arguments.get("nnodes", 1) == 1
-        installed = version_of("vllm") or ""
-        if Version(installed).base_version != TESTED:
-            self.notes.append(f"vLLM {installed} is untested: the lab was tested with {TESTED}.")
+        self.local = not on_ray and self.arguments.get("nnodes", 1) == 1 and not launcher.is_one_rank()
+        self.runtime = choose_runtime(vllm, python, on_gpu=device_for() != "cpu")
+        self._require_vllm("cuda")
+        self.notes += self.runtime.notes()
+        self.versions["vllm"] = self.runtime.version
+
+    def _require_vllm(self, device: str) -> None:
+        if self.runtime == Runtime() and (reason := why_not(device)):
+            raise LabError(reason)
 
     def device(self, tp: int) -> str:
         return super().device(tp) if self.local else device_for()
 
     def configure(self, checkpoint: Checkpoint, tp: int, dtype: torch.dtype | None, tokens: int = 128) -> RunConfig:
-        return replace(super().configure(checkpoint, tp, dtype, tokens), engine_args=dict(self.arguments))
+        config = super().configure(checkpoint, tp, dtype, tokens)
+        return replace(config, engine_args=dict(self.arguments), kernels=self.kernel_kind)
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         return capacity.dividing_sizes(checkpoint.text_config)
 
     def require_fit(self, config: RunConfig) -> None:
-        if reason := why_not(config.device):
-            raise LabError(reason)
+        self._require_vllm(config.device)
         self.require_division(config.checkpoint, config.tp)
         needed = memory.needed_bytes(config)
         if self.local:
-            capacity.require_memory(config.checkpoint.name, config.tp, config.device, *needed)
+            capacity.require_memory(config.checkpoint.name, config.ranks, config.device, *needed)
 
     def _environment(self, device: str, dtype: torch.dtype) -> dict[str, str]:
-        return platforms.environment(device, dtype, self.local)
+        on_loopback = loopback_environment() if launcher.stays_on_loopback() else {}
+        return platforms.environment(device, dtype, self.local) | on_loopback
 
     def _new_host(self, device: str, environment: dict[str, str]) -> Host:
-        if device == "cpu":
+        if device == "cpu" and self.kernel_kind == "torch":
             self.kernels["vllm's attention and top-k ops, by the CPU plugin"] = "emulated"
         self.kernels["vllm"] = "real"
-        return Host([_DRIVER, *self.preload], environment, self.local)
+        return new_host(self.runtime, environment, self.preload, self.local)
 
     def _start_ranks(self, host: Host, config: RunConfig) -> AbstractContextManager[Ranks]:
         arguments = {"model": str(config.checkpoint.folder), "skip_tokenizer_init": True} | llm_arguments(config)
-        if config.device == "cpu":
-            arguments.setdefault("distributed_executor_backend", "external_launcher")
-        drivers = config.tp if arguments.get("distributed_executor_backend") == "external_launcher" else 1
-        return host.ranks(drivers, Remote(_DRIVER, "Driver"), arguments, self.local, identity(config.checkpoint.config))
+        if launcher.is_one_rank():
+            arguments["distributed_executor_backend"] = "external_launcher"
+        if config.device == "cpu":  # vLLM's second model runner refuses stages under the external launcher
+            arguments.setdefault("distributed_executor_backend", "external_launcher" if config.pp == 1 else "mp")
+        forks_each = self.local and arguments.get("distributed_executor_backend") == "external_launcher"
+        drivers = config.ranks if forks_each else 1
+        environment, which = platforms.start_environment(config), identity(config.checkpoint.config)
+        return host.ranks(drivers, Remote(DRIVER, "Driver"), arguments, environment, self.local, which)
 
     @contextmanager
     def serve(
@@ -148,7 +173,8 @@ class VllmEngine(Engine[LiveVllm]):
         command = ["serve", str(checkpoint.folder), *(flag(name, value) for name, value in arguments.items())]
         hook = f"{on_load.__module__}:{on_load.__name__}" if on_load else ""
         host = self.host(config.device, dtype)
-        with host.ranks(1, Remote(_DRIVER, "ServerProcess"), command, self.local, hook) as ranks:
+        environment = platforms.start_environment(config) | {ON_LOAD: hook}
+        with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local) as ranks:
             server = Server(f"http://{LOOPBACK}:{arguments['port']}", str(arguments["served_model_name"]), ranks)
             server.wait_until_ready()
             yield server

@@ -12,23 +12,13 @@ import torch
 from aria_tiny_lab.devices import rocm_architecture
 from aria_tiny_lab.processes.rendezvous import timeout_seconds
 from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
-from aria_tiny_lab.vllm_engine.cpu import SWITCH
+from aria_tiny_lab.vllm_engine import cpu
 from aria_tiny_lab.vllm_engine.memory import needed_bytes
 
 _START_SECONDS = 60  # on a CPU, one rank may still be loading while another waits for it
 _LARGEST_GPU_SHARE = 0.9
 _NO_AITER_NORM = "gfx90a"  # vLLM 0.35.0 keeps AITER's norm from this chip, where it crashes
 _NORM_OPS = ("rms_norm", "fused_add_rms_norm")
-_CPU_ENVIRONMENT = {
-    SWITCH: "1",
-    "CUDA_VISIBLE_DEVICES": "-1",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_MLA_DISABLE": "1",
-    "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
-    "VLLM_USE_V2_MODEL_RUNNER": "0",
-    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
-}
 
 
 def _is_on(variable: str, default: str) -> bool:
@@ -62,10 +52,18 @@ def _gpu_defaults(dtype: torch.dtype, local: bool) -> dict[str, str]:
 
 def environment(device: str, dtype: torch.dtype, local: bool) -> dict[str, str]:
     """The variables to add. vLLM reads some of them as it is imported."""
-    common = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     if device == "cpu":
-        return common | _CPU_ENVIRONMENT
-    return common | {SWITCH: "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"} | _gpu_defaults(dtype, local)
+        return cpu.ENVIRONMENT
+    fixed = {cpu.SWITCH: "0", "VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+    return fixed | _gpu_defaults(dtype, local)
+
+
+def start_environment(config: RunConfig) -> dict[str, str]:
+    """Those that may differ between the starts of one host."""
+    if config.device != "cpu":
+        return {}
+    no_latent_cache = {"VLLM_MLA_DISABLE": "1"} if config.kernels == "torch" else {}
+    return {cpu.KERNELS: config.kernels} | no_latent_cache
 
 
 def arguments(config: RunConfig) -> EngineArguments:

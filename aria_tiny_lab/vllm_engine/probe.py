@@ -19,8 +19,10 @@ from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.engine_recorder import EngineRecorder
 from aria_tiny_lab.tracing.rows import Request
 from aria_tiny_lab.vllm_engine import compat
+from aria_tiny_lab.vllm_engine.cpu import ledger
 
 RENDEZVOUS = "ARIA_LAB_RENDEZVOUS"  # the ranks' shared folder
+STORE = "ARIA_LAB_STORE"  # the file through which separately started ranks meet
 ON_LOAD = "ARIA_LAB_ON_LOAD"  # "module:function", for a server, whose model cannot be reached later
 
 
@@ -31,6 +33,8 @@ class Probe:
     def __init__(self, vllm_config: compat.Vllm, **settings: object) -> None:
         if RENDEZVOUS in os.environ:  # meet through a file: torch's TCP store would listen on every interface
             settings["distributed_init_method"] = f"file://{os.environ[RENDEZVOUS]}/store"
+        if STORE in os.environ:
+            settings["distributed_init_method"] = f"file://{os.path.abspath(os.environ[STORE])}"
         self._model_config = vllm_config.model_config
         self._watching = ExitStack()
         super().__init__(vllm_config, **settings)  # type: ignore[call-arg]
@@ -52,7 +56,10 @@ class Probe:
 
         def observed_forward(*args: object, **kwargs: object) -> Tensor:
             hidden = forward(*args, **kwargs)
-            observe(current_step(), model.compute_logits(hidden.clone()), len(hidden))
+            if isinstance(hidden, Tensor):
+                observe(current_step(), compat.all_logits(model, hidden.clone()), len(hidden))
+            else:  # a pipeline stage before the last
+                observe(current_step(), None, len(hidden["hidden_states"]))
             return hidden
 
         # Not a hook: a class that vLLM can compile has its own __call__, which skips them.
@@ -71,24 +78,27 @@ class Probe:
         self._watching.close()
         return torch.cat(self._logits).numpy() if self._logits else None
 
-    def lab_start_recording(self, identity: dict[str, object]) -> None:
-        self._recorder = self._watching.enter_context(EngineRecorder(self.get_model(), identity, self.rank))
-        self._requests: dict[str, int] = {}  # vLLM's ids, numbered in the order in which they first ran
+    def lab_start_recording(self, identity: dict[str, object], has_images: bool) -> None:
+        ledger.clear()
+        self._stage, rank = compat.place_of_worker()
+        self._recorder = self._watching.enter_context(EngineRecorder(self.get_model(), identity, rank, has_images))
+        self._seen: set[str] = set()  # requests, which are named by their numbers
 
         def end_step(step: compat.Step, logits: Tensor | None, padded_rows: int) -> None:
-            numbers = [self._requests.setdefault(name, len(self._requests)) for name in step.request_ids]
-            self._recorder.end_step(torch.tensor(numbers), step.positions, logits, padded_rows)
+            self._seen.update(step.request_ids)
+            self._recorder.end_step(torch.tensor(list(map(int, step.request_ids))), step.positions, logits, padded_rows)
 
         self._after_each_step(end_step)
 
     def lab_end_recording(self, requests: dict[str, tuple[list[int], Request]]) -> bytes:
-        """This rank's trace file, as bytes since the rank may be on another machine. `requests` are by vLLM's ids."""
+        """This rank's trace file, as bytes since the rank may be on another machine."""
         self._watching.close()
-        if requests.keys() != self._requests.keys():
+        if requests.keys() != self._seen:
             raise RuntimeError("Not every request passed the hooks. They need enforce_eager, which is the default.")
         kind = type(self.get_model())
-        about = {"engine": "vllm", "vllm_class": f"{kind.__module__}.{kind.__name__}"}
-        trace = self._recorder.trace([requests[name] for name in self._requests], self._model_config.dtype, **about)
+        about = {"engine": "vllm", "vllm_class": f"{kind.__module__}.{kind.__name__}", "stage": self._stage}
+        trace = self._recorder.trace(list(requests.values()), self._model_config.dtype, **about, **ledger.entries())
+        trace.provenance["versions"]["vllm"] = compat.version()
         with tempfile.TemporaryDirectory() as folder:
             trace.save(Path(folder, "trace"))
             return Path(folder, "trace").read_bytes()

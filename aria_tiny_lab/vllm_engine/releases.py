@@ -66,7 +66,7 @@ def parse(text: str) -> Version:
     return version
 
 
-def _require_published(version: Version) -> None:
+def require_published(version: Version) -> None:
     if not version.is_prerelease and version not in published():
         raise LabError(f"vLLM has no release {version}. There are: {', '.join(map(str, published()))}.")
 
@@ -79,6 +79,8 @@ def _unpack_overlay(version: Version, folder: Path) -> None:
                 wheel.extractall(folder, [name for name in wheel.namelist() if not _COMPILED.search(name)])
         except zipfile.BadZipFile as error:
             raise OSError(f"the download is damaged ({error})") from error
+    # Where Python may not save byte code, every start would compile vLLM again.
+    subprocess.run([sys.executable, "-m", "compileall", "-qq", "-j0", folder / "vllm"], stdin=subprocess.DEVNULL)
 
 
 def _install_environment(version: Version, folder: Path) -> None:
@@ -88,7 +90,7 @@ def _install_environment(version: Version, folder: Path) -> None:
 
 def _fetched(version: Version, key: str, build: Callable[[Version, Path], None]) -> Path:
     if not (cache_dir(_PART) / key).is_dir():
-        _require_published(version)
+        require_published(version)
     return cached(key, partial(build, version), _PART, f"Fetching vLLM {version}")
 
 

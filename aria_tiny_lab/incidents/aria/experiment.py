@@ -147,6 +147,7 @@ def sweep(
     table = pd.DataFrame(rows).assign(engine=engine.name, device=device)
     table = table.sort_values(["tp", "variant"], ascending=[True, False], ignore_index=True)
     about = provenance(device, checkpoint.label, dtype_name(config.dtype), 0, engine.kernels, engine=engine.name)
+    about["versions"] |= engine.versions
     table.attrs = {
         "provenance": about,
         "prompts": [decode(checkpoint, ids) for ids in texts.prompts],

@@ -112,7 +112,8 @@ def normalise_top_k(model: Model) -> None:
 
 def follow_layer_types(model: Model) -> None:
     for (_, attention), kind in zip(_named(model, "attn"), model.config.layer_types, strict=True):
-        attention.impl.sliding_window = model.config.sliding_window if kind == "sliding_attention" else -1
+        is_sliding = kind == "sliding_attention"
+        attention.impl.sliding_window = (model.config.sliding_window - 1, 0) if is_sliding else (-1, -1)
 
 
 def leave_scores_unscaled(model: Model) -> None:

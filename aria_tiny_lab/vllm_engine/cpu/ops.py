@@ -1,79 +1,181 @@
-"""Plain PyTorch versions of the compiled ops that the CUDA wheel lacks on a CPU. They need no vLLM to be tested.
+"""Stand-ins, in plain PyTorch, for the CUDA-only ops between vLLM's Triton kernels. They need no vLLM to be tested.
 
-KV caches are [blocks, kv_heads, block_size, head_dim]; queries, keys and values are [tokens, heads, head_dim].
+Each has the name and the arguments of vLLM's op, and writes its result into one of them, as that op does.
 """
 
 from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
-def slot_mapping(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
-    """Where in the cache each token of each request goes."""
-    request = torch.repeat_interleave(starts.diff().long())
-    at = positions[: len(request)]
-    slots[: len(request)] = block_table[request, at // block_size].long() * block_size + at % block_size
+def _gated(activation: Callable[[Tensor], Tensor], out: Tensor, x: Tensor) -> None:
+    gate, up = x.chunk(2, -1)
+    out.copy_(activation(gate) * up)
 
 
-def write_kv(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *_: object, **__: object) -> None:
-    used = (slots >= 0).nonzero()[:, 0]
-    block, offset = slots[used] // keys.shape[2], slots[used] % keys.shape[2]
-    keys[block, :, offset], values[block, :, offset] = key[used], value[used]
+def _silu_and_mul_with_clamp(out: Tensor, x: Tensor, limit: float, alpha: float = 1.0, beta: float = 0.0) -> None:
+    gate, up = x.chunk(2, -1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    out.copy_(gate * torch.sigmoid(alpha * gate) * (up + beta))
 
 
-def attention(
-    *,
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    output: Tensor,
-    query_start_loc: Tensor,
-    seq_lens: Tensor,
-    scale: float,
-    causal: bool,
-    block_table: Tensor,
-    alibi_slopes: Tensor | None = None,
-    sliding_window: int = -1,
-    softcap: float = 0,
-    s_aux: Tensor | None = None,
-    dynamic_causal: Tensor | None = None,
-    **_: object,
-) -> None:
-    """Paged attention, in float32 inside as fused kernels are. `s_aux` holds each head's attention sink."""
-    if not causal or dynamic_causal is not None:
-        raise NotImplementedError("The lab's CPU plugin implements only causal attention.")
-    starts, (kv_heads, block_size) = query_start_loc.tolist(), key_cache.shape[1:3]
-    for request, length in enumerate(seq_lens.tolist()):
-        rows = slice(starts[request], starts[request + 1])
-        blocks = block_table[request, : -(-length // block_size)].long()
-        q = query[rows].transpose(0, 1).float()
-        k, v = (
-            cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float().repeat_interleave(len(q) // kv_heads, 0)
-            for cache in (key_cache, value_cache)
-        )
-        back = torch.arange(length - q.shape[1], length)[:, None] - torch.arange(length)  # how far back each key is
-        scores = q @ k.mT * scale
-        if softcap:
-            scores = softcap * torch.tanh(scores / softcap)
-        if alibi_slopes is not None:
-            scores -= alibi_slopes[:, None, None] * back
-        scores.masked_fill_((back < 0) | (back >= (sliding_window if sliding_window > 0 else length)), -torch.inf)
-        if s_aux is not None:
-            scores = torch.cat([scores, s_aux.float()[:, None, None].expand(-1, q.shape[1], 1)], -1)
-        output[rows] = (scores.softmax(-1)[..., :length] @ v).transpose(0, 1)
+def _swigluoai_and_mul(out: Tensor, x: Tensor, alpha: float = 1.702, limit: float = 7.0) -> None:
+    _silu_and_mul_with_clamp(out, torch.cat([x[..., ::2], x[..., 1::2]], -1), limit, alpha, beta=1.0)
+
+
+ACTIVATIONS: dict[str, Callable[..., None]] = {
+    "silu_and_mul": partial(_gated, F.silu),
+    "gelu_and_mul": partial(_gated, F.gelu),
+    "gelu_tanh_and_mul": partial(_gated, partial(F.gelu, approximate="tanh")),
+    "silu_and_mul_with_clamp": _silu_and_mul_with_clamp,
+    "swigluoai_and_mul": _swigluoai_and_mul,
+}
 
 
 def top_k(score: Callable[[Tensor], Tensor]) -> Callable[..., None]:
     """A router's op. The bias steers the choice and stays out of the weights."""
 
     def op(
-        weights: Tensor, ids: Tensor, _: Tensor, logits: Tensor, renormalize: bool = False, bias: Tensor | None = None
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        token_expert_indices: Tensor,
+        gating_output: Tensor,
+        renormalize: bool = False,
+        e_score_correction_bias: Tensor | None = None,
+        routed_scaling_factor: float = 1.0,
+        is_padding: Tensor | None = None,  # an eager step has no padding
     ) -> None:
-        scores = score(logits.float())
-        chosen = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
-        picked = scores.gather(1, chosen)
-        ids.copy_(chosen)
-        weights.copy_(picked / picked.sum(-1, keepdim=True) if renormalize else picked)
+        scores = steered = score(gating_output.float())
+        if e_score_correction_bias is not None:
+            steered = scores + e_score_correction_bias
+        chosen = steered.topk(topk_ids.shape[1]).indices
+        weights = scores.gather(1, chosen)
+        if renormalize:
+            weights /= weights.sum(-1, keepdim=True)
+        topk_ids.copy_(chosen)
+        topk_weights.copy_(routed_scaling_factor * weights)
 
     return op
+
+
+def moe_align_block_size(
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    expert_map: Tensor | None = None,
+    scatter_idx: Tensor | None = None,
+) -> None:
+    """Group the (token, choice) pairs by expert, each group padded to whole blocks."""
+    if scatter_idx is not None:
+        raise NotImplementedError("The lab's stand-in for moe_align_block_size gives no scatter_idx.")
+    experts = topk_ids.flatten().long()
+    if expert_map is not None:
+        experts = expert_map[experts].long()
+    sorted_token_ids.fill_(len(experts))
+    experts_ids.fill_(-1)
+    block = 0
+    for expert in experts[experts >= 0].unique().tolist():
+        for pairs in (experts == expert).nonzero()[:, 0].split(block_size):
+            sorted_token_ids[block * block_size :][: len(pairs)] = pairs
+            experts_ids[block] = expert
+            block += 1
+    num_tokens_post_pad.fill_(block * block_size)
+
+
+def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> None:
+    if topk_ids is not None and expert_map is not None:
+        is_local = expert_map[topk_ids.long()] >= 0
+        input = torch.where(is_local[..., None], input, 0)
+    output.copy_(input.sum(1))
+
+
+def _require_plain_cache(kv_cache_dtype: str) -> None:
+    if kv_cache_dtype != "auto":
+        raise NotImplementedError("The lab's CPU plugin has no stand-in for a quantised latent cache.")
+
+
+def concat_and_cache_mla(
+    kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, kv_cache_dtype: str, scale: Tensor, **_: object
+) -> None:
+    """The latent cache is [blocks, block_size, latent + rotary width]."""
+    _require_plain_cache(kv_cache_dtype)
+    used, block_size = (slot_mapping >= 0).nonzero()[:, 0], kv_cache.shape[1]
+    slots = slot_mapping[used]
+    kv_cache[slots // block_size, slots % block_size] = torch.cat([kv_c[used], k_pe[used]], -1)
+
+
+def gather_and_maybe_dequant_cache(
+    src_cache: Tensor,
+    dst: Tensor,
+    block_table: Tensor,
+    cu_seq_lens: Tensor,
+    token_to_seq: Tensor,
+    num_tokens: int,
+    kv_cache_dtype: str,
+    scale: Tensor,
+    seq_starts: Tensor | None = None,
+) -> None:
+    """Copy each request's context out of the latent cache, one request after another."""
+    _require_plain_cache(kv_cache_dtype)
+    requests, block_size = token_to_seq[:num_tokens].long(), src_cache.shape[1]
+    positions = torch.arange(num_tokens) - cu_seq_lens[requests]
+    if seq_starts is not None:
+        positions += seq_starts[requests]
+    dst[:num_tokens] = src_cache[block_table[requests, positions // block_size].long(), positions % block_size]
+
+
+def flash_attn_varlen(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, softmax_scale: float, causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Attention without a cache. Returns [tokens, heads, width], and each softmax's log-sum, [heads, tokens]."""
+    outputs, log_sums = [], []
+    for rows, columns in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
+        queries = q[slice(*rows)].transpose(0, 1).float()
+        keys, values = (each[slice(*columns)].transpose(0, 1).float() for each in (k, v))
+        scores = queries @ keys.mT * softmax_scale
+        if causal:
+            later = torch.ones(scores.shape[1:], dtype=torch.bool).triu(1 + keys.shape[1] - queries.shape[1])
+            scores.masked_fill_(later, -torch.inf)
+        outputs.append((scores.softmax(-1) @ values).transpose(0, 1))
+        log_sums.append(scores.logsumexp(-1))
+    return torch.cat(outputs).to(q.dtype), torch.cat(log_sums, 1)
+
+
+def selective_scan_fwd(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    z: Tensor,
+    delta_bias: Tensor | None,
+    delta_softplus: bool,
+    query_start_loc: Tensor,
+    cache_indices: Tensor,
+    has_initial_state: Tensor | None,
+    ssm_states: Tensor,
+    *_: object,
+) -> None:
+    """Mamba's recurrence over each prompt. Tokens are on the last axis, and the result replaces the gate `z`."""
+    if cache_indices.dim() > 1:
+        raise NotImplementedError("The lab's CPU plugin has no stand-in for a scan that caches every block's state.")
+    steps = delta.float() if delta_bias is None else delta.float() + delta_bias[:, None]
+    if delta_softplus:
+        steps = F.softplus(steps)
+    for request, tokens in enumerate(pairwise(query_start_loc.tolist())):
+        state = ssm_states[cache_indices[request]].float()
+        if has_initial_state is None or not has_initial_state[request]:
+            state = torch.zeros_like(state)
+        for token in range(*tokens):
+            step, x = steps[:, token, None], u[:, token].float()
+            state = torch.exp(step * A) * state + step * x[:, None] * B[0, :, token].float()
+            z[:, token] = (state @ C[0, :, token].float() + D * x) * F.silu(z[:, token].float())
+        ssm_states[cache_indices[request]] = state.to(ssm_states.dtype)

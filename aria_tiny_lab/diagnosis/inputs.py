@@ -1,0 +1,109 @@
+"""Give the reference what a trace's requests had besides tokens: an image, LoRA adapters, a cache in fp8."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.tracing.trace import Trace
+
+IMAGE, ADAPTER = "image/", "adapter/"  # how the names of their attachments start
+_NO_ADAPTER = "__base__"  # peft's word
+
+
+def _attached(trace: Trace, prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in trace.attachments.items() if name.startswith(prefix)}
+
+
+def request_with_image(trace: Trace) -> int | None:
+    return next((number for number, request in enumerate(trace.requests) if request.has_image), None)
+
+
+def image_arguments(trace: Trace, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Pixels are rounded as the candidate's were. What has a value for each token is padded to the trace's size."""
+    number, inputs, arguments = request_with_image(trace), _attached(trace, IMAGE), {}
+    if number is None:
+        return {}
+    for name in inputs.keys() - {"input_ids", "attention_mask"}:
+        tensor = inputs[name]
+        if tensor.is_floating_point():
+            tensor = tensor.to(trace.dtype).to(dtype)
+        elif tensor.shape == inputs["input_ids"].shape:
+            tensor = torch.zeros_like(trace.input_ids)
+            tensor[number, : inputs[name].shape[1]] = inputs[name][0]
+        arguments[name] = tensor.to(device)
+    return arguments
+
+
+def _name_each_row(names: list[str], _: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    """A layer may get [batch, tokens, width], or the same rows flat."""
+    rows_each = len(args[0]) // len(names)
+    return args, kwargs | {"adapter_names": [name for name in names for _ in range(rows_each)]}
+
+
+def _load_adapters(model: Model, trace: Trace, undo: ExitStack) -> None:
+    import peft
+
+    wrapped = None
+    for name, fields in trace.adapters.items():
+        config = peft.LoraConfig.from_peft_type(**fields | {"task_type": None, "init_lora_weights": True})
+        weights = _attached(trace, f"{ADAPTER}{name}/")
+        config.target_modules = {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in weights}
+        if wrapped is None:
+            wrapped = peft.PeftModel(model, config, name)
+            undo.callback(wrapped.unload)
+        else:
+            wrapped.add_adapter(name, config)
+        for key, weight in weights.items():
+            matrix = wrapped.get_submodule(f"{key.removesuffix('.weight')}.{name}")
+            matrix.weight.data = weight.to(matrix.weight.device, trace.dtype).to(matrix.weight.dtype)
+    names = [request.adapter or _NO_ADAPTER for request in trace.requests]
+    for layer in model.modules():
+        if isinstance(layer, peft.tuners.lora.LoraLayer):
+            layer.register_forward_pre_hook(partial(_name_each_row, names), with_kwargs=True)
+
+
+@contextmanager
+def with_adapters(model: Model, trace: Trace) -> Iterator[None]:
+    """Each request runs under its own, through peft."""
+    with ExitStack() as undo:
+        if any(request.adapter for request in trace.requests):
+            for parameter in model.parameters():  # peft freezes them
+                undo.callback(parameter.requires_grad_, parameter.requires_grad)
+            try:
+                with torch.random.fork_rng(devices=[]):
+                    _load_adapters(model, trace, undo)
+            except (ValueError, TypeError, AttributeError) as error:
+                raise LabError(f"peft cannot apply the trace's adapters: {one_line(error)}") from error
+        yield
+
+
+def cache_dtype(trace: Trace) -> torch.dtype | None:
+    """That of the engine's KV cache, if it was told to keep it in fp8."""
+    name = str((trace.run or {}).get("engine_args", {}).get("kv_cache_dtype"))
+    if not name.startswith("fp8"):
+        return None
+    return torch.float8_e5m2 if name == "fp8_e5m2" else torch.float8_e4m3fn
+
+
+@contextmanager
+def rounding_attention(model: Model, dtype: torch.dtype) -> Iterator[None]:
+    """Eager attention gets queries, keys and values that have been through `dtype`, as an fp8 kernel does."""
+
+    def attend(own: Any, module: nn.Module, *args: Any, **kwargs: object) -> object:
+        largest = torch.finfo(dtype).max
+        rounded = [tensor.clamp(-largest, largest).to(dtype).to(tensor.dtype) for tensor in args[:3]]
+        return own(module, *rounded, *args[3:], **kwargs)
+
+    with ExitStack() as stack:
+        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+            if own := getattr(source, "eager_attention_forward", None):
+                stack.enter_context(patch.object(source, "eager_attention_forward", partial(attend, own)))
+        yield

@@ -1,0 +1,61 @@
+"""A check in two halves: record where the model runs, and diagnose anywhere."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from aria_tiny_lab.diagnosis.diagnose import diagnose
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.files import require_file_writable
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.mapped import load_mapped
+from aria_tiny_lab.models.tiny import tiny_checkpoint
+from aria_tiny_lab.runs import scope
+from aria_tiny_lab.runs.loop import judge_workloads
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.runs.setup import Setup, engine_for, set_up
+from aria_tiny_lab.runs.starts import Recording
+from aria_tiny_lab.tracing import rank_files
+from aria_tiny_lab.tracing.regroup import by_workload, joined
+from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.vllm_engine import launcher
+
+
+def _whole_trace(setup: Setup, recording: Recording) -> Trace:
+    trace = joined(list(recording.traces.values()))
+    run = setup.config.as_json() | {"check": scope.account_of(setup, recording)}
+    return replace(trace, run=run, provenance=trace.provenance | scope.provenance_of(setup, recording))
+
+
+def save_recording(setup: Setup, recording: Recording, path: str | Path) -> Trace:
+    trace = _whole_trace(setup, recording)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    launcher.save(trace, Path(path))
+    return trace
+
+
+def record_to_file(options: Options, path: Path) -> Trace:
+    require_file_writable(path)
+    with (
+        launcher.meeting(path, options.tp * options.pp),
+        engine_for(options) as engine,
+        set_up(engine, options) as setup,
+    ):
+        return save_recording(setup, setup.record(), path)
+
+
+def diagnose_file(model: str | Path, path: Path) -> Report:
+    """A tiny model is made again, from its config and its seed."""
+    trace = rank_files.load(path)
+    run = trace.run or {}
+    with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
+        if run.get("tiny_seed") is None:
+            checkpoint = resolve(model)
+        else:
+            checkpoint, _ = tiny_checkpoint(resolve(model, weights=False), run["tp"], Path(folder), run.get("pp", 1))
+        reference = load_mapped(checkpoint, trace.dtype)
+        if "check" not in run:
+            return diagnose(reference, trace)
+        report = judge_workloads(reference, by_workload(trace), run["check"]["asked"])
+    scope.add_scope(report, run["check"], trace.provenance, trace)
+    return report

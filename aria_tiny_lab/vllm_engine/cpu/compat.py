@@ -1,0 +1,185 @@
+"""Where the stand-ins go in vLLM. These are private names: each use tests for a feature, and never for a version.
+
+Only a host process or a rank imports this file. No installed file is touched.
+"""
+
+import functools
+import importlib
+import importlib.metadata
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from contextlib import nullcontext, suppress
+from typing import Any, NoReturn
+
+import torch
+from vllm import _custom_ops
+
+from aria_tiny_lab.vllm_engine.cpu import ledger, ops, quick, wants_triton
+
+Vllm = Any  # one of vLLM's objects
+# Layers look these up when they are built, and never call them on the plain PyTorch path.
+_UNUSED_ACTIVATIONS = "gelu_new gelu_fast gelu_quick mul_and_silu fatrelu_and_mul relu_squared situ_and_mul"
+# These assert that a tensor is on a GPU, and then launch a Triton kernel.
+_ASSERT_CUDA = ("mamba.ops.scatter_states", "mamba.ops.gather_initial_states", "worker.mamba_utils")
+_HOPPER = (9, 0)  # the capability that is claimed where a kernel's settings depend on one
+_IMPORTED_AT_EVERY_START = (
+    "distributed.device_communicators.cpu_communicator",
+    "distributed.device_communicators.shm_broadcast",
+    "distributed.elastic_ep.elastic_execute",
+    "model_executor.models.llama",
+    "plugins.lora_resolvers.hf_hub_resolver",
+    "v1.core.sched.scheduler",
+    "v1.engine.core",
+)
+
+
+def _module(name: str) -> Vllm:
+    return importlib.import_module(f"vllm.{name}")
+
+
+def _refuse(name: str, *_: object) -> NoReturn:
+    raise NotImplementedError(f"The lab's CPU plugin has no stand-in for {name}.")
+
+
+def _install_cuda_ops() -> None:
+    compiled: Vllm = torch.ops._C
+    compiled.init_cpu_memory_env = lambda nodes: None  # NUMA binding
+    for name in _UNUSED_ACTIVATIONS.split():
+        setattr(compiled, name, functools.partial(_refuse, name))
+    for name, activation in ops.ACTIVATIONS.items():
+        setattr(compiled, name, ledger.stand_in(name, activation))
+    stand_ins = {
+        "topk_softmax": ops.top_k(lambda logits: logits.softmax(-1)),
+        "topk_sigmoid": ops.top_k(torch.sigmoid),
+        "moe_align_block_size": ops.moe_align_block_size,
+        "moe_sum": ops.moe_sum,
+        "concat_and_cache_mla": ops.concat_and_cache_mla,
+        "gather_and_maybe_dequant_cache": ops.gather_and_maybe_dequant_cache,
+        "selective_scan_fwd": ops.selective_scan_fwd,
+    }
+    for name, stand_in in stand_ins.items():
+        setattr(_custom_ops, name, ledger.stand_in(name, stand_in))
+
+
+def _quick_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignored: Collection[str]) -> Callable:
+    """The stand-in takes a call only if it knows every argument that is not at its default."""
+    signature, known = inspect.signature(own), inspect.signature(stand_in).parameters
+
+    def is_default(name: str, value: object) -> bool:
+        return not isinstance(value, torch.Tensor) and value == signature.parameters[name].default
+
+    @functools.wraps(own)
+    def either(*args: object, **kwargs: object) -> None:
+        given = signature.bind(*args, **kwargs).arguments
+        used = {name: value for name, value in given.items() if name not in ignored and not is_default(name, value)}
+        if not wants_triton() and used.keys() <= known.keys():
+            with suppress(quick.NeedsTheKernel):
+                stand_in(**used)
+                ledger.stood_in.add(own.__name__)
+                return
+        own(*args, **kwargs)
+
+    return either
+
+
+def _install_quick_kernels() -> None:
+    attention = _module("v1.attention.backends.triton_attn")
+    attention.unified_attention = _quick_or_own(attention.unified_attention, quick.attention, quick.ATTENTION_IGNORES)
+    write_kv = attention.triton_reshape_and_cache_flash
+    attention.triton_reshape_and_cache_flash = _quick_or_own(write_kv, quick.write_kv, ())
+    experts = _module("model_executor.layers.fused_moe.experts.triton_moe")
+    products = experts.invoke_fused_moe_triton_kernel
+    experts.invoke_fused_moe_triton_kernel = _quick_or_own(products, quick.expert_products, quick.EXPERTS_IGNORE)
+
+
+def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Callable[..., None]:
+    """vLLM's LoRA kernels take only 16-bit weights, so float32 always gets the stand-in."""
+    signature, wanted = inspect.signature(own), inspect.signature(stand_in).parameters
+
+    def either(*args: Vllm, **kwargs: object) -> None:
+        given = signature.bind(*args, **kwargs).arguments
+        if wants_triton() and args[1][0].dtype != torch.float32:
+            own(*args, **kwargs)
+        else:
+            ledger.stand_in(stand_in.__name__, stand_in)(**{name: given[name] for name in wanted if name in given})
+
+    return either
+
+
+def _install_lora() -> None:
+    wrapper = _module("lora.punica_wrapper.punica_gpu")
+    for stand_in in (quick.lora_shrink, quick.lora_expand):
+        name = stand_in.__name__
+        setattr(wrapper, name, _lora_or_own(getattr(_module(f"lora.ops.triton_ops.{name}_op"), f"_{name}"), stand_in))
+
+
+def _install_latent_prefill() -> None:
+    """Latent attention reads a prompt with FlashAttention, and only decodes with a Triton kernel."""
+    base = _module("v1.attention.backends.mla.prefill.base").MLAPrefillBackend
+    flash = _module("v1.attention.backends.mla.prefill.flash_attn").FlashAttnPrefillBackend
+    attention = ledger.stand_in("flash_attn_varlen_func", ops.flash_attn_varlen)
+    wanted = inspect.signature(attention).parameters
+
+    def attend(_: Vllm, return_softmax_lse: bool = False, **given: object) -> object:
+        output, log_sums = attention(**{name: given[name] for name in wanted})  # type: ignore[arg-type]
+        return (output, log_sums) if return_softmax_lse else output
+
+    methods = {name: getattr(flash, name) for name in ("run_prefill_new_tokens", "run_prefill_context_chunk")}
+    methods |= {"get_name": staticmethod(lambda: "LAB_STAND_IN"), "_flash_attn_varlen_diff_headdims": attend}
+    stand_in = type("LatentPrefill", (base,), methods)
+    for name in ("v1.attention.backends.mla.prefill", "model_executor.layers.attention.mla_attention"):
+        _module(name).get_mla_prefill_backend = lambda *_, **__: stand_in
+
+
+def _choose_triton() -> None:
+    oracle = _module("model_executor.layers.fused_moe.oracle.unquantized")
+    oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
+    # The CUDA kernels take only a few latent widths. Triton's takes any.
+    latent = _module("model_executor.layers.attention.mla_attention").MLACommonBackend
+    latent.get_supported_head_sizes = classmethod(lambda _: [])
+    # The fp8 cache asks for a recent GPU.
+    _module("v1.attention.ops.triton_reshape_and_cache_flash")._is_supported_kv_cache_dtype = lambda dtype: True
+
+
+def _answer_for_a_gpu() -> None:
+    cuda: Vllm = torch.cuda
+    accelerator: Vllm = torch.accelerator
+    cuda.get_device_capability = lambda device=None: _HOPPER
+    cuda.device = cuda.stream = accelerator.device_index = nullcontext
+    tensor: Vllm = torch.Tensor
+    tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals["__name__"].endswith(_ASSERT_CUDA))
+    torch.compiler.set_stance("force_eager")  # helpers under @torch.compile would call a C++ compiler
+
+
+@functools.cache
+def install() -> None:
+    _install_cuda_ops()
+    _install_quick_kernels()
+    _install_lora()
+    _install_latent_prefill()
+    _choose_triton()
+    _answer_for_a_gpu()
+
+
+def prepare_runner(worker: Vllm) -> None:
+    """Warming up sizes the cache and fills compilers' caches. Here the size is given, and nothing is compiled."""
+    _module("v1.worker.workspace").init_workspace_manager(torch.device("cpu"))
+    worker.vllm_config.kernel_config.enable_jit_warmup = False
+    if worker.cache_config.kv_cache_memory_bytes:
+        worker.model_runner.warming_up_model = lambda: None
+
+
+def prepare_to_fork() -> None:
+    """Do once what each rank would otherwise do at every start."""
+    # vLLM inspects each model class in a fresh process, to keep CUDA out of this one. A CPU can save those 10 s.
+    _module("model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
+    install()
+    importlib.import_module(f"{__package__}.worker")
+    for name in _IMPORTED_AT_EVERY_START:
+        with suppress(ModuleNotFoundError):
+            _module(name)
+    # Each rank would read every installed package's entry points three times: a third of a small model's start.
+    importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
+    for group in ("vllm.general_plugins", "vllm.logits_processors"):
+        importlib.metadata.entry_points(group=group)
