@@ -1,0 +1,60 @@
+"""A real fault of vLLM's, as a file in `fault_cases/` describes it. `book/real_faults.md` lists the fields."""
+
+import hashlib
+import json
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FOLDER = Path(__file__).with_name("fault_cases")
+SIDES = ("faulty", "fixed")
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Side:
+    """A release, and the edits to make in a copy of it."""
+
+    vllm: str
+    edits: list[dict[str, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    thread: int  # vLLM's pull request or issue
+    fault: str
+    trigger: str
+    model: str  # a config in fault_cases/models
+    faulty: Side
+    fixed: Side
+    check: Fields  # arguments of `check`
+    config: Fields = field(default_factory=dict)  # changes to the model's config
+    claims: Fields = field(default_factory=dict)  # changes to config.json once the weights are saved
+    adapter: Fields = field(default_factory=dict)  # settings of a LoRA adapter, where the fault needs certain ones
+
+    @property
+    def is_in_wheels(self) -> bool:
+        return not self.faulty.edits and not self.fixed.edits
+
+    @property
+    def model_config(self) -> Fields:
+        return json.loads((FOLDER / "models" / f"{self.model}.json").read_text()) | self.config
+
+    def digest(self, side: str) -> str:
+        """Of all that decides a side's result, so that a result goes stale when its case changes."""
+        inputs = [vars(getattr(self, side)), self.check, self.model_config, self.claims, self.adapter]
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def _read(path: Path) -> Case:
+    fields = tomllib.loads(path.read_text())
+    for side in SIDES:
+        fields[side] = Side(**fields[side])
+    return Case(path.stem, **fields)
+
+
+def all_cases() -> dict[str, Case]:
+    return {path.stem: _read(path) for path in sorted(FOLDER.glob("*.toml"))}
