@@ -18,7 +18,7 @@ class Side:
     """A release, and the edits to make in a copy of it."""
 
     vllm: str
-    edits: list[dict[str, str]] = field(default_factory=list)
+    edits: list[dict[str, str]] = field(default_factory=list)  # each has a `file` under vllm/, `old` and `new`
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Case:
     @property
     def is_in_wheels(self) -> bool:
         return not self.faulty.edits and not self.fixed.edits
+
+    @property
+    def engine_args(self) -> Fields:
+        return self.check.get("engine_args", {})
 
     @property
     def model_config(self) -> Fields:

@@ -1,6 +1,7 @@
 """Re-create real, silent faults of vLLM's: `check` must find each where it existed, and be clean once it is fixed.
 
-Each result is saved as it comes, so a run that is interrupted goes on where it stopped.
+Each result is saved as it comes, so a run that is interrupted goes on where it stopped. Checks in the same vLLM share
+one import of it. A patched copy holds the edits of one case only, so that no case can take the credit for another's.
 """
 
 import argparse
@@ -8,60 +9,93 @@ import datetime
 import json
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import fault_results
 from fault_case import SIDES, Case, Fields, Side, all_cases
-from patched_vllm import patched
 
-from aria_tiny_lab import check
+from aria_tiny_lab.course.faults.patched import patched
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models.adapters import Adapter, random_adapter
 from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.models.tiny import random_model
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+
+_ADAPTER_RANK = 8
+
+Run = tuple[Case, str]  # with one of SIDES
 
 
-def _model_options(case: Case, folder: Path) -> Fields:
+def _options(case: Case, scratch: Path) -> Options:
     """`tiny` makes the weights, unless the fault lies in how a file or an adapter goes with them."""
+    folder = scratch / case.name
     folder.mkdir()
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.model_config))
     if not case.claims and not case.adapter:
-        return {"model": folder, "tiny": True}
-    model = random_model(Checkpoint(case.name, folder).config)
-    model.save_pretrained(folder)
+        return Options(folder, tiny=True, **case.check)
+    config = Checkpoint(case.name, folder).config
+    random_model(config).save_pretrained(folder)
     config_file.write_text(json.dumps(case.model_config | case.claims))
-    return {"model": folder}
+    if not case.adapter:
+        return Options(folder, **case.check)
+    plain = random_adapter(config, _ADAPTER_RANK, seed=2)
+    adapter = Adapter(plain.config | case.adapter, plain.weights)
+    return Options(folder, lora=adapter.save(scratch / "adapter"), **case.check)
 
 
-def _vllm_options(side: Side, folder: Path) -> Fields:
-    if not side.edits:
-        return {"vllm": side.vllm}
-    edits = [(edit["file"], edit["old"], edit["new"]) for edit in side.edits]
-    return {"python": patched(side.vllm, edits, folder)}
-
-
-def _check(case: Case, side: Side) -> Fields:
+def _check(engine: VllmEngine, case: Case) -> Fields:
     with tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
-        options = _model_options(case, Path(scratch, case.name)) | _vllm_options(side, Path(scratch, "vllm"))
-        report = check(**options, **case.check, find_trigger=False)
+        report = check_in(engine, _options(case, Path(scratch)), find_trigger=False)
+    print(report, end="\n\n")
     return {
         "verdict": report.verdict,
         "location": report.location,
         "cause": report.cause,
         "workloads": {workload.name: workload.verdict for workload in report.workloads},
         "vllm_class": report.provenance["vllm_class"],
+        "kernels": report.provenance["kernel_kind"],
         "versions": report.provenance["versions"],
         "device": report.provenance["device"],
     }
 
 
-def measure(case: Case, side: str) -> Fields:
+def measure(engine: VllmEngine, case: Case) -> Fields:
     start = time.perf_counter()
     try:
-        measured = _check(case, getattr(case, side))
+        measured = _check(engine, case)
     except LabError as error:
-        measured = {"verdict": fault_results.DID_NOT_RUN, "error": str(error)}
+        print(error, end="\n\n")
+        measured = {"verdict": fault_results.DID_NOT_RUN}
     return measured | {"date": datetime.date.today().isoformat(), "seconds": round(time.perf_counter() - start)}
+
+
+def _engine(case: Case, side: Side, scratch: Path) -> VllmEngine:
+    if not side.edits:
+        return VllmEngine(case.engine_args, vllm=side.vllm)
+    edits = [(edit["file"], edit["old"], edit["new"]) for edit in side.edits]
+    return VllmEngine(case.engine_args, python=patched(side.vllm, edits, scratch))
+
+
+def _by_engine(runs: list[Run]) -> list[list[Run]]:
+    groups = defaultdict(list)
+    for case, side in runs:
+        groups[repr((getattr(case, side), case.engine_args))].append((case, side))
+    return list(groups.values())
+
+
+def _run_together(runs: list[Run]) -> None:
+    first, its_side = runs[0]
+    with (
+        tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch,
+        _engine(first, getattr(first, its_side), Path(scratch)) as engine,
+    ):
+        for case, side in runs:
+            print(f"## {case.name}, {side}", flush=True)
+            fault_results.save(case, side, measure(engine, case))
 
 
 def main() -> None:
@@ -74,13 +108,13 @@ def main() -> None:
         if name not in known:
             parser.error(f"There is no case {name!r}. Use one of {', '.join(known)}.")
     cases = [known[name] for name in arguments.names or known]
-    for case in cases:
-        for side in SIDES:
-            if arguments.again or fault_results.verdict(case, side) == fault_results.DID_NOT_RUN:
-                measured = measure(case, side)
-                fault_results.save(case, side, measured)
-                print(f"{case.name}, {side}: {measured.get('error', measured['verdict'])}", flush=True)
+    runs = [(case, side) for case in cases for side in SIDES]
+    if not arguments.again:
+        runs = [run for run in runs if fault_results.verdict(*run) == fault_results.DID_NOT_RUN]
+    for group in _by_engine(runs):
+        _run_together(group)
     print(fault_results.summary(cases), fault_results.table(cases), sep="\n\n")
+    raise SystemExit(not all(map(fault_results.is_recreated, cases)))
 
 
 if __name__ == "__main__":
