@@ -114,8 +114,10 @@ def _install_lora() -> None:
         setattr(wrapper, name, _lora_or_own(getattr(_module(f"lora.ops.triton_ops.{name}_op"), f"_{name}"), stand_in))
 
 
-def _install_latent_prefill() -> None:
+@functools.cache
+def _latent_prefill() -> type:
     """Latent attention reads a prompt with FlashAttention, and only decodes with a Triton kernel."""
+    _module("v1.attention.backends.fa_utils").compile_flash_attn_varlen_func_from_specs = None  # only GPUs define it
     base = _module("v1.attention.backends.mla.prefill.base").MLAPrefillBackend
     flash = _module("v1.attention.backends.mla.prefill.flash_attn").FlashAttnPrefillBackend
     attention = ledger.stand_in("flash_attn_varlen_func", ops.flash_attn_varlen)
@@ -127,9 +129,12 @@ def _install_latent_prefill() -> None:
 
     methods = {name: getattr(flash, name) for name in ("run_prefill_new_tokens", "run_prefill_context_chunk")}
     methods |= {"get_name": staticmethod(lambda: "LAB_STAND_IN"), "_flash_attn_varlen_diff_headdims": attend}
-    stand_in = type("LatentPrefill", (base,), methods)
+    return type("LatentPrefill", (base,), methods)
+
+
+def _install_latent_prefill() -> None:
     for name in ("v1.attention.backends.mla.prefill", "model_executor.layers.attention.mla_attention"):
-        _module(name).get_mla_prefill_backend = lambda *_, **__: stand_in
+        _module(name).get_mla_prefill_backend = lambda *_, **__: _latent_prefill()
 
 
 def _choose_triton() -> None:
