@@ -42,9 +42,19 @@ class Setup:
         if launcher.is_one_rank():
             apart = [name for group in group_by_start(names, self.material)[1:] for name in group]
             skipped |= dict.fromkeys(apart, "under a launcher the engine starts only once")
-        recording = Recorder(self.engine, self.config, self.material).record([n for n in names if n not in skipped])
+        recording = self._record([name for name in names if name not in skipped])
         recording.skipped = skipped | recording.skipped
         return recording
+
+    def _record(self, names: list[str]) -> Recording:
+        try:
+            return Recorder(self.engine, self.config, self.material).record(names)
+        except LabError as error:
+            architectures = self.config.checkpoint.config.architectures or []
+            if last := arguments.last_release_with(architectures, self.engine.runtime.folder):
+                dropped = f"vLLM dropped {architectures[0]} after {last}, and its Transformers backend cannot run it."
+                raise LabError(f"{dropped} Use --vllm {last}.\n{error}") from error
+            raise
 
 
 def needs_triton(config: RunConfig) -> bool:

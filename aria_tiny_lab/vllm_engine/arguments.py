@@ -40,3 +40,12 @@ def require_for_a_cpu(arguments: dict[str, Any]) -> None:
     }
     for name in filter(needs_a_gpu.get, needs_a_gpu):
         raise LabError(f"The lab's CPU plugin cannot run {name}={arguments[name]}. Use a GPU.")
+
+
+def last_release_with(architectures: list[str], vllm_folder: Path | None) -> str | None:
+    """For an architecture that this release has dropped, by its registry's own list of those."""
+    registry = vllm_folder and vllm_folder / "model_executor/models/registry.py"
+    if not (registry and registry.is_file()):
+        return None
+    dropped = dict(re.findall(r'"(\w+)": "([0-9.]+)"', registry.read_text("utf-8")))
+    return next((dropped[name] for name in architectures if name in dropped), None)

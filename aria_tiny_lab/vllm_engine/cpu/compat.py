@@ -22,6 +22,7 @@ Vllm = Any  # one of vLLM's objects
 _UNUSED_ACTIVATIONS = "gelu_new gelu_fast gelu_quick mul_and_silu fatrelu_and_mul relu_squared situ_and_mul"
 # These assert that a tensor is on a GPU, and then launch a Triton kernel.
 _ASSERT_CUDA = ("mamba.ops.scatter_states", "mamba.ops.gather_initial_states", "worker.mamba_utils")
+_DELTA_RULE = (".fla.ops.chunk", ".flash_linear_attention.ops.chunk")
 _HOPPER = (9, 0)  # the capability that is claimed where a kernel's settings depend on one
 _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
@@ -53,6 +54,7 @@ def _install_cuda_ops() -> None:
         "topk_softmax": ops.top_k(lambda logits: logits.softmax(-1)),
         "topk_sigmoid": ops.top_k(torch.sigmoid),
         "moe_align_block_size": ops.moe_align_block_size,
+        "moe_lora_align_block_size": ops.moe_lora_align_block_size,
         "moe_sum": ops.moe_sum,
         "concat_and_cache_mla": ops.concat_and_cache_mla,
         "gather_and_maybe_dequant_cache": ops.gather_and_maybe_dequant_cache,
@@ -145,6 +147,22 @@ def _choose_triton() -> None:
     latent.get_supported_head_sizes = classmethod(lambda _: [])
     # The fp8 cache asks for a recent GPU.
     _module("v1.attention.ops.triton_reshape_and_cache_flash")._is_supported_kv_cache_dtype = lambda dtype: True
+
+
+def _allow_float32_delta_rule() -> None:
+    """Its launcher asserts a 16-bit dtype, which its kernels do not need. So it is compiled again, as by python -O."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and name.endswith(_DELTA_RULE):
+            launcher = inspect.unwrap(module.chunk_gated_delta_rule)
+            file = compile(inspect.getsource(module), launcher.__code__.co_filename, "exec", optimize=1)
+            launcher.__code__ = next(
+                code for code in file.co_consts if getattr(code, "co_name", "") == launcher.__name__
+            )
+
+
+def after_loading() -> None:
+    """For the modules that only some models import."""
+    _allow_float32_delta_rule()
 
 
 def _answer_for_a_gpu() -> None:

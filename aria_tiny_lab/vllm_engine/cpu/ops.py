@@ -89,6 +89,29 @@ def moe_align_block_size(
     num_tokens_post_pad.fill_(block * block_size)
 
 
+def moe_lora_align_block_size(
+    topk_ids: Tensor,
+    token_lora_mapping: Tensor,
+    num_experts: int,
+    block_size: int,
+    max_loras: int,
+    max_num_tokens_padded: int,
+    max_num_m_blocks: int,
+    sorted_token_ids: Tensor,
+    experts_ids: Tensor,
+    num_tokens_post_pad: Tensor,
+    adapter_enabled: Tensor,
+    lora_ids: Tensor,
+    expert_map: Tensor | None = None,
+) -> None:
+    """The same for each adapter that has weights for the experts, with only that adapter's tokens."""
+    experts = topk_ids if expert_map is None else expert_map[topk_ids.long()]
+    for adapter in range(max_loras):
+        is_its_own = (token_lora_mapping[: len(experts), None] == adapter) & bool(adapter_enabled[adapter])
+        results = (each.view(max_loras, -1)[adapter] for each in (sorted_token_ids, experts_ids, num_tokens_post_pad))
+        moe_align_block_size(torch.where(is_its_own, experts, -1), num_experts, block_size, *results)
+
+
 def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> None:
     if topk_ids is not None and expert_map is not None:
         is_local = expert_map[topk_ids.long()] >= 0

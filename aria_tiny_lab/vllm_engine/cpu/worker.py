@@ -17,3 +17,7 @@ class CpuWorker(Probe, CPUWorker):
     def init_device(self) -> None:
         super().init_device()
         compat.prepare_runner(self)
+
+    def load_model(self, *args: object, **kwargs: object) -> None:
+        super().load_model(*args, **kwargs)
+        compat.after_loading()
