@@ -36,8 +36,8 @@ def encode(checkpoint: Checkpoint, text: str, what: str, at_least: int = 1, spar
 
 
 def own_or_random(checkpoint: Checkpoint, texts: list[str], length: int, seed: int = 0) -> list[list[int]]:
-    """Our own texts as tokens, or as many rows of `length` random tokens for a model with no tokenizer."""
-    if checkpoint.tokenizer is None:
+    """Our own texts as tokens, or as many rows of `length` random tokens for a model with no real tokenizer."""
+    if checkpoint.tiny_seed is not None or checkpoint.tokenizer is None:
         return random_tokens(checkpoint.text_config.vocab_size, len(texts), length, seed).tolist()
     return [encode(checkpoint, text, "built-in text") for text in texts]
 

@@ -11,6 +11,7 @@ import torch
 
 from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config, model_class
+from aria_tiny_lab.models.shrink_towers import shrink_towers
 
 Fields = dict[str, Any]
 
@@ -142,14 +143,6 @@ def _drop_features(saved: Fields) -> list[str]:
     return dropped
 
 
-def _flatten_other_towers(saved: Fields, config: Config) -> None:
-    """They are built and never run, so one layer will do."""
-    for tower in config.sub_configs:
-        if tower != "text_config" and isinstance(saved.get(tower), dict):
-            known = getattr(config, tower).to_dict()
-            saved[tower] |= {name: 1 for name in ("num_hidden_layers", "depth") if name in known}
-
-
 def parameter_count(config: Config) -> int:
     with torch.device("meta"):
         return model_class(config)._from_config(config).num_parameters()
@@ -159,11 +152,15 @@ def shrink(checkpoint: Checkpoint, tp: int, least_layers: int = 1) -> tuple[Fiel
     """The small config, and the features that had to go. A config that is small already stays as it is."""
     saved = json.loads((checkpoint.folder / "config.json").read_bytes())
     dropped = _drop_features(saved) + _drop_features(saved.get("text_config") or {})
-    lengths.shorten(saved.get("text_config", saved), checkpoint.text_config.to_dict())
-    if parameter_count(checkpoint.config) < _SMALL_ALREADY:
-        return saved, dropped
-    if "text_config" not in saved:
-        return _shrink_text(saved, checkpoint.config, tp, least_layers), dropped
-    _flatten_other_towers(saved, checkpoint.config)
-    saved["text_config"] = _shrink_text(saved["text_config"], checkpoint.text_config, tp, least_layers)
+    is_small = parameter_count(checkpoint.config) < _SMALL_ALREADY
+    if checkpoint.config is checkpoint.text_config:
+        lengths.shorten(saved, checkpoint.config.to_dict())
+        return (saved if is_small else _shrink_text(saved, checkpoint.config, tp, least_layers)), dropped
+    # Some files have the language model's fields at the top, or leave them all to their defaults.
+    text = saved.get("text_config") or checkpoint.text_config.to_dict()
+    saved = {name: value for name, value in saved.items() if name in checkpoint.config.to_dict() or name not in text}
+    lengths.shorten(text, checkpoint.text_config.to_dict())
+    text = saved["text_config"] = text if is_small else _shrink_text(text, checkpoint.text_config, tp, least_layers)
+    shrink_towers(saved, checkpoint.config, text.get("hidden_size", checkpoint.text_config.hidden_size), tp)
+    saved |= {"vocab_size": text["vocab_size"]} if "vocab_size" in saved.keys() & text.keys() else {}
     return saved, dropped

@@ -7,12 +7,19 @@ import torch
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config, Model, model_class
+from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.models.shrink import parameter_count, shrink
+from aria_tiny_lab.models.shrink import Fields, parameter_count, shrink
+from aria_tiny_lab.models.tiny_processor import family, write_processor
 
 SEED = 0
 _MAX_PARAMETERS = 400_000_000
 _VECTOR_SPREAD = 0.1  # around a bias's or a norm weight's usual value
+
+
+def _inputs_of(weight: torch.Tensor, config: Config) -> int:
+    """About how many terms each output sums. Only a convolution over pixels is far from the hidden size."""
+    return weight[0].numel() if weight.dim() > 3 else config.get_text_config().hidden_size
 
 
 def random_model(config: Config, seed: int = SEED) -> Model:
@@ -24,10 +31,27 @@ def random_model(config: Config, seed: int = SEED) -> Model:
             if not tensor.is_floating_point():
                 continue
             if tensor.dim() > 1 and "norm" not in name:
-                tensor.normal_(0, config.get_text_config().hidden_size ** -0.5)
+                tensor.normal_(0, _inputs_of(tensor, config) ** -0.5)
             elif "inv_freq" not in name and not name.endswith("eps"):
                 tensor += _VECTOR_SPREAD * torch.randn_like(tensor)
     return model
+
+
+def _written(fields: Fields, folder: Path) -> Config:
+    (folder / "config.json").write_text(json.dumps(fields))
+    return Checkpoint(folder.name, folder).config
+
+
+def _add_processor(fields: Fields, folder: Path) -> str:
+    """Fits `fields` to it, and returns what it stands in for. Without one, the model can still be given text."""
+    own = family(fields["model_type"])
+    fields |= own.get("config", {})
+    fields["vision_config"] |= own.get("vision_config", {})
+    try:
+        fields |= write_processor(_written(fields, folder), folder)
+    except Exception as error:  # each architecture's processor fails in its own way
+        return f"its processor (the lab could make no stand-in: {one_line(error, 200)})"
+    return "the real tokenizer and the processor's settings (stand-ins ran)"
 
 
 @quiet_transformers()
@@ -37,8 +61,9 @@ def tiny_checkpoint(
     """Write the small model into `folder`. Returns it with the features that had to go."""
     try:
         fields, dropped = shrink(checkpoint, tp, least_layers)
-        (folder / "config.json").write_text(json.dumps(fields))
-        config = Checkpoint(checkpoint.name, folder).config
+        if sees_images(checkpoint.config):
+            dropped.append(_add_processor(fields, folder))
+        config = _written(fields, folder)
         count = parameter_count(config)
         if count > _MAX_PARAMETERS:
             raise ValueError(f"it still has {count:,} parameters, in sizes that the lab does not know")
@@ -47,5 +72,5 @@ def tiny_checkpoint(
         model.save_pretrained(folder)
     except Exception as error:
         raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
-    (folder / "config.json").write_text(json.dumps(fields))  # saving dropped the fields that only vLLM reads
+    _written(fields, folder)  # saving dropped the fields that only vLLM reads
     return Checkpoint(checkpoint.name, folder, tiny_seed=SEED), dropped

@@ -1,0 +1,43 @@
+"""The config that stands for each architecture: a committed one, or else transformers' defaults for its class."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.incidents.survey.registry import Architecture
+
+Fields = dict[str, Any]
+
+_ADDITIONS: dict[str, Fields] = tomllib.loads((CONFIGS / "additions.toml").read_text("utf-8"))
+
+
+def _merged(fields: Fields, additions: Fields) -> Fields:
+    merged = dict(fields)
+    for name, value in additions.items():
+        is_table = isinstance(value, dict) and isinstance(fields.get(name), dict)
+        merged[name] = _merged(fields[name], value) if is_table else value
+    return merged
+
+
+def _defaults(architecture: Architecture) -> Fields:
+    from transformers import AutoConfig
+
+    additions = _ADDITIONS.get(architecture.name, {})
+    try:
+        config = AutoConfig.for_model(architecture.name, **json.loads(json.dumps(additions)))
+    except Exception as error:
+        raise LabError(f"transformers has no default config for it: {one_line(error)}") from error
+    return _merged(json.loads(config.to_json_string(use_diff=False)), additions)
+
+
+def config_folder(architecture: Architecture, scratch: Path) -> Path:
+    if (CONFIGS / architecture.name / "config.json").is_file():
+        return CONFIGS / architecture.name
+    fields = _defaults(architecture) | {"architectures": [architecture.class_name]}
+    folder = scratch / architecture.name
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(fields, indent=1))
+    return folder
