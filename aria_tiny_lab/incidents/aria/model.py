@@ -23,13 +23,15 @@ DONOR = hub.DONOR
 SLICES = 8
 _GROUPS = 4  # the donor's 3 groups of 3 heads are padded with zeros to 4 of 4, so that TP 2, 4 and 8 divide them
 _IMAGE_TOKEN = 16  # a special token that the donor never uses
+# Aria's processor makes every picture 980 pixels a side. Larger patches and fewer tokens keep it cheap.
+_PICTURE, _PATCH, _PICTURE_TOKENS = 980, 49, 32
 
 
 def tiny_aria(shared_fraction: float = 1 / SLICES) -> Path:
     shared = shared_fraction * SLICES
     if shared not in range(1, SLICES):
         raise LabError(f"The shared fraction must be a multiple of 0.125 from 0.125 to 0.875, not {shared_fraction}.")
-    return cached(f"tiny-aria-{int(shared)}of{SLICES}-v1", lambda out: _build(out, int(shared)))
+    return cached(f"tiny-aria-{int(shared)}of{SLICES}-v2", lambda out: _build(out, int(shared)))
 
 
 def aria_config(**text: Any) -> dict[str, Any]:
@@ -41,14 +43,14 @@ def aria_config(**text: Any) -> dict[str, Any]:
         dtype="float32",
         image_token_index=_IMAGE_TOKEN,
         tie_word_embeddings=False,
-        projector_patch_to_query_dict={"1225": 128, "4900": 256},
-        vision_config=dict(model_type="idefics3_vision", image_size=980, patch_size=14, **vision),
+        projector_patch_to_query_dict={str((_PICTURE // _PATCH) ** 2): _PICTURE_TOKENS},
+        vision_config=dict(model_type="idefics3_vision", image_size=_PICTURE, patch_size=_PATCH, **vision),
         text_config=dict(model_type="aria_text", pad_token_id=None, tie_word_embeddings=False, **text),
     )
 
 
 def vision_weights(config: dict[str, Any]) -> dict[str, Tensor]:
-    """Random and never used, but both transformers and vLLM insist on them."""
+    """Random, so tiny-aria takes a picture and makes no sense of it."""
     from transformers import AriaConfig, AriaForConditionalGeneration
 
     stub = config | {"text_config": config["text_config"] | {"num_hidden_layers": 1, "vocab_size": 32}}
@@ -70,6 +72,7 @@ def copy_tokenizer(donor: Path, out: Path) -> None:
     (out / "preprocessor_config.json").write_text(
         json.dumps({"image_processor_type": "AriaImageProcessor"} | processor)
     )
+    (out / "processor_config.json").write_text(json.dumps({"size_conversion": {_PICTURE: _PICTURE_TOKENS}} | processor))
 
 
 def _moe(gate: Tensor, up: Tensor, down: Tensor, shared: int, direction: Tensor) -> dict[str, Tensor]:
