@@ -50,6 +50,8 @@ def image_prompt(checkpoint: Checkpoint) -> ImagePrompt:
         else:
             text = f"{processor.image_token}{_QUESTION}"
         inputs = processor(text=[text], images=[image], return_tensors="pt")
+        if "image_grid_thw" in inputs and "mm_token_type_ids" not in inputs:  # positions in a grid need them
+            inputs = processor(text=[text], images=[image], return_tensors="pt", return_mm_token_type_ids=True)
     except Exception as error:  # each architecture's processor fails in its own way
         raise LabError(f"transformers has no working image processor for it ({one_line(error, 200)})") from error
     return ImagePrompt(text, image, {name: value for name, value in inputs.items() if isinstance(value, Tensor)})

@@ -11,6 +11,7 @@ import torch
 
 from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config, model_class
+from aria_tiny_lab.models.shrink_states import small_states
 from aria_tiny_lab.models.shrink_towers import shrink_towers
 
 Fields = dict[str, Any]
@@ -18,6 +19,7 @@ Fields = dict[str, Any]
 _SMALL_ALREADY = 2_000_000  # parameters
 _MIN_LAYERS, _MAX_LAYERS = 2, 8
 _MAX_FREE_HIDDEN = 256  # for a hidden size that the heads do not fix
+_MAX_TIED_HIDDEN = 1024  # beyond it, a config that gives its head size has the two untied
 _MIN_EXPERTS, _MIN_EXPERTS_IN_A_GROUP = 8, 3
 _SPARE_EXPERTS = 2  # beyond those that a token takes, so that the router has a real choice
 _ALIGNMENT = 64  # vLLM pads the vocabulary to this, and its kernels like widths that it divides
@@ -26,7 +28,7 @@ _WINDOWS = {"sliding_window": 16, "attention_chunk_size": 32}  # short enough fo
 
 # The many spellings of one setting.
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "experts_per_token")
+_TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "experts_per_token", "num_experts_per_token", "top_k_experts")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads")
 _DENSE_FIRST = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 _PERIODS = (
@@ -35,9 +37,11 @@ _PERIODS = (
     "moe_layer_freq",
     "moe_layer_interval",
     "sliding_window_pattern",
+    "full_attention_interval",
 )
-_LAYER_NUMBERS = ("moe_layers", "mlp_only_layers")
-_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank")
+_LAYER_NUMBERS = ("moe_layers", "mlp_only_layers", "full_attn_idxs", "hybrid_layer_ids", "moe_layers_enum")
+_WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank", "_ff_dim")
+_FEW = {"zero_expert_num": 4, "num_layers": _MIN_LAYERS, "index_n_heads": 16}
 _DROPPED = {"quantization_config": "quantisation", "num_nextn_predict_layers": "multi-token prediction layers"}
 
 
@@ -66,13 +70,14 @@ def _heads(fields: Fields, heads: int, tp: int) -> tuple[int, int]:
     return few_kv_heads * group_size, few_kv_heads
 
 
-def _hidden_size(fields: Fields, config: Config, few_heads: int) -> int:
+def _hidden_size(fields: Fields, hidden: int, heads: int, few_heads: int) -> int:
     """The head size is kept, because rotary settings are tied to it."""
-    share_of_a_head = config.hidden_size // config.num_attention_heads
-    head_dim = fields.get("head_dim") or share_of_a_head
-    if fields.get("kv_lora_rank") or head_dim * config.num_attention_heads != config.hidden_size:
-        return min(config.hidden_size, _MAX_FREE_HIDDEN)
-    return share_of_a_head * few_heads
+    tied = hidden // heads * few_heads
+    head_dim = fields.get("head_dim") or hidden // heads
+    is_too_wide = fields.get("head_dim") and tied > _MAX_TIED_HIDDEN
+    if fields.get("kv_lora_rank") or head_dim * heads != hidden or is_too_wide:
+        return min(hidden, _MAX_FREE_HIDDEN)
+    return tied
 
 
 def _is_per_layer(name: str, value: object, layers: int) -> bool:
@@ -96,44 +101,74 @@ def _experts(fields: Fields) -> int:
     return groups * max(_MIN_EXPERTS_IN_A_GROUP, math.ceil(_MIN_EXPERTS / groups), for_a_real_choice)
 
 
+def _width(tp: int) -> int:
+    return 2 * math.lcm(_ALIGNMENT, tp)
+
+
 def _capped(fields: Fields, sizes: dict[str, int], kv_heads: int, tp: int) -> Fields:
     """The whole numbers that are larger than the small model can have, each at its limit."""
     last_layer = sizes["num_hidden_layers"] - 1
-    limits = _WINDOWS | {"max_window_layers": last_layer, "moe_layer_end_index": last_layer}
-    limits["word_embed_proj_dim"] = sizes["hidden_size"]
+    limits = _WINDOWS | _FEW | {"max_window_layers": last_layer, "moe_layer_end_index": last_layer}
+    limits |= dict.fromkeys(("word_embed_proj_dim", "conv_dim", "block_dim", "ple_embed_dim"), sizes["hidden_size"])
+    limits |= dict.fromkeys(("vocab_size_per_layer_input", "unpadded_vocab_size"), sizes["vocab_size"])
+    limits["ngram_vocab_size_base"] = sizes["vocab_size"]
+    limits["num_kv_shared_layers"] = 1
+    limits["swa_num_attention_heads"] = sizes.get("num_attention_heads", 0)
+    limits["swa_num_key_value_heads"] = kv_heads
     limits |= dict.fromkeys(_EXPERTS, _experts(fields))
     limits |= dict.fromkeys(_KV_HEADS, kv_heads)
     for name in fields:
         if name.endswith("token_id"):
             limits[name] = sizes["vocab_size"] - 1
         elif any(width in name for width in _WIDTHS):
-            limits[name] = 2 * math.lcm(_ALIGNMENT, tp)
+            limits[name] = _width(tp)
     return {name: limit for name, limit in limits.items() if type(fields.get(name)) is int and fields[name] > limit}
 
 
-def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int]) -> Fields:
+def _cut_overrides(overrides: dict[str, Fields], sizes: dict[str, int], tp: int) -> dict[str, Fields]:
+    """Settings that single layers have for themselves, by the layer's number."""
     cut = {}
+    for layer, own in overrides.items():
+        if int(layer) < sizes["num_hidden_layers"]:
+            heads = {name: math.gcd(own[name], sizes["num_attention_heads"]) for name in own if name.endswith("_heads")}
+            cut[layer] = own | heads | {name: _width(tp) for name in own if name.endswith(_WIDTHS)}
+    return cut
+
+
+def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int], tp: int) -> Fields:
+    cut: Fields = {}
     for name, value in saved.items():
         if isinstance(value, list) and name.endswith("token_id"):
             cut[name] = [min(token, sizes["vocab_size"] - 1) for token in value]
         elif _is_per_layer(name, value, layers):
             cut[name] = value[: sizes["num_hidden_layers"]]
-        elif name in _LAYER_NUMBERS and value:
+            if name in _WIDTHS:
+                cut[name] = [min(width, _width(tp)) for width in cut[name]]
+            if name == "num_attention_heads_per_layer":  # those that differ keep differing
+                cut[name] = [sizes["num_attention_heads"] * (1 + (heads != value[0])) for heads in cut[name]]
+        elif name == "per_layer_config" and value:
+            cut[name] = _cut_overrides(value, sizes, tp)
+        elif name in _LAYER_NUMBERS and isinstance(value, list):
             cut[name] = [layer for layer in value if layer < sizes["num_hidden_layers"]]
     return cut
 
 
 def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> Fields:
     fields = config.to_dict() | saved  # with the defaults that the file leaves out
-    heads, kv_heads = _heads(fields, config.num_attention_heads, tp)
     sizes = {
-        "num_attention_heads": heads,
         "num_hidden_layers": max(_layers(fields, config.num_hidden_layers), least_layers),
-        "hidden_size": _hidden_size(fields, config, heads),
+        "hidden_size": min(config.hidden_size, _MAX_FREE_HIDDEN),
         "vocab_size": min(config.vocab_size, _VOCABULARY + config.vocab_size % _ALIGNMENT),  # as unaligned as it was
     }
+    kv_heads = 0
+    if all_heads := fields.get(config.attribute_map.get("num_attention_heads", "num_attention_heads")):
+        heads, kv_heads = _heads(fields, all_heads, tp)
+        sizes |= {"num_attention_heads": heads, "hidden_size": _hidden_size(fields, config.hidden_size, all_heads, heads)}
     as_spelt = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
-    return saved | as_spelt | _capped(fields, sizes, kv_heads, tp) | _cut_lists(saved, config.num_hidden_layers, sizes)
+    small = saved | {name: size for name, size in as_spelt.items() if name in fields}
+    small |= _capped(fields, sizes, kv_heads, tp)
+    small |= _cut_lists(saved, config.num_hidden_layers, sizes, tp)
+    return small | small_states(fields, sizes["hidden_size"], tp)
 
 
 def _drop_features(saved: Fields) -> list[str]:
@@ -161,6 +196,8 @@ def shrink(checkpoint: Checkpoint, tp: int, least_layers: int = 1) -> tuple[Fiel
     saved = {name: value for name, value in saved.items() if name in checkpoint.config.to_dict() or name not in text}
     lengths.shorten(text, checkpoint.text_config.to_dict())
     text = saved["text_config"] = text if is_small else _shrink_text(text, checkpoint.text_config, tp, least_layers)
+    text["vocab_size"] = max(text.get("vocab_size", checkpoint.text_config.vocab_size), _VOCABULARY)  # for a tokenizer
     shrink_towers(saved, checkpoint.config, text.get("hidden_size", checkpoint.text_config.hidden_size), tp)
-    saved |= {"vocab_size": text["vocab_size"]} if "vocab_size" in saved.keys() & text.keys() else {}
+    if "vocab_size" in saved:
+        saved["vocab_size"] = text["vocab_size"]
     return saved, dropped

@@ -42,7 +42,10 @@ def _sizes(known: Fields, text_width: int, tp: int) -> Fields:
     sizes |= dict.fromkeys(_MLP_WIDTHS, _MLP_RATIO * width)
     sizes |= dict.fromkeys(_PROJECTOR_WIDTHS, math.lcm(_PROJECTOR_WIDTH, tp))
     sizes["insert_layer_id"] = 1
-    return {name: size for name, size in sizes.items() if type(known.get(name)) is int}
+    small: Fields = {name: size for name, size in sizes.items() if type(known.get(name)) is int}
+    if isinstance(known.get("vision_feature_layer"), list):
+        small["vision_feature_layer"] = list(range(_LAYERS))[-len(known["vision_feature_layer"]) :]
+    return small
 
 
 def _tower(known: Fields, text_width: int, tp: int) -> Fields:
@@ -55,6 +58,9 @@ def _tower(known: Fields, text_width: int, tp: int) -> Fields:
     if known.get("layer_types"):
         kinds = list(dict.fromkeys(known["layer_types"]))
         small["layer_types"] = (kinds * _LAYERS)[:_LAYERS]
+    if known.get("depths"):  # a tower in stages, each with its own width
+        small.pop("num_hidden_layers", None)
+        small["hidden_sizes"] = [heads * _HEAD_DIM] * len(known["depths"])
     if known.get("image_size") and known.get("patch_size"):
         side = PATCHES * first(known["patch_size"])
         small["image_size"] = side if isinstance(known["image_size"], int) else [side, side]
@@ -63,6 +69,7 @@ def _tower(known: Fields, text_width: int, tp: int) -> Fields:
 
 def image_tokens(fields: Fields) -> int:
     """How many tokens a tile of the picture becomes, where that number is fixed."""
+    fields = (fields.get("vision_config") or {}) | fields
     merged = fields.get("scale_factor") or fields.get("downsample_factor") or 1 / fields.get("downsample_ratio", 1)
     if "mm_tokens_per_image" in fields:  # the tower's output is pooled to any square
         merged = 2
@@ -80,5 +87,3 @@ def shrink_towers(saved: Fields, config: Config, text_width: int, tp: int) -> No
     if known.get("image_grid_pinpoints"):
         side = first(saved["vision_config"]["image_size"])
         saved["image_grid_pinpoints"] = [[side, 2 * side], [2 * side, side]]
-    if isinstance(known.get("vision_feature_layer"), list):
-        saved["vision_feature_layer"] = [layer % _LAYERS for layer in known["vision_feature_layer"]]

@@ -19,7 +19,7 @@ Processor = Any
 
 _FAMILIES: dict[str, Fields] = tomllib.loads((DATA / "processors.toml").read_text("utf-8"))
 _USUAL = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-_LITERAL = re.compile(r"""["'](<[^\s"'{}<>]+>|\[[A-Z_]+\])["']""")
+_LITERAL = re.compile(r"""["'](\]?<[^\s"'{}<>]+>\[?|\[[A-Z_]+\])["']""")
 _READ_FROM_TOKENIZER = re.compile(r"tokenizer\.((?!add_)\w+_token)(?:_id)?\b")
 _TOKEN_FIELD = re.compile(r"(\w+_token)_(id|index)")
 _LARGEST_SIDE = 2 * PATCHES  # in patches, for a processor that keeps a picture's shape
@@ -70,7 +70,7 @@ def _resized(size: Fields, side: int, patch: int) -> Fields:
     return dict.fromkeys(size, side)
 
 
-def _pixel_processor(kind: Any, config: Config) -> Any:
+def _pixel_processor(kind: Any, config: Config, own: Fields) -> Any:
     """For images or for videos."""
     fields, usual = config.to_dict() | config.vision_config.to_dict(), kind().to_dict()
     patch = first(fields.get("patch_size") or 1)
@@ -81,7 +81,7 @@ def _pixel_processor(kind: Any, config: Config) -> Any:
         if isinstance(usual.get(name), dict):
             settings[name] = _resized({key: at for key, at in usual[name].items() if at}, side, patch)
     settings = {name: value for name, value in settings.items() if value and name in usual}
-    return kind(**settings | family(config.model_type).get("image_processor", {}))
+    return kind(**settings | own)
 
 
 def _settings(kind: Any, config: Config) -> Fields:
@@ -100,7 +100,8 @@ def _build(config: Config) -> Processor:
     parts = {"tokenizer": _tokenizer(inspect.getsource(inspect.getmodule(kind) or kind), config)}
     for name in set(kind.get_attributes()) - {"tokenizer"}:
         part = _class_for(getattr(transformers, f"{name.upper()}_MAPPING"), config)
-        parts[name] = part() if name == "feature_extractor" else _pixel_processor(part, config)
+        own = family(config.model_type).get(name, {})
+        parts[name] = part() if name == "feature_extractor" else _pixel_processor(part, config, own)
     return kind(**parts, **_settings(kind, config))
 
 
@@ -110,7 +111,7 @@ def _token_ids(fields: Fields, processor: Processor, spelt: dict[str, str]) -> F
     ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in spelt.items() if name in fields}
     for name in fields.keys() - ids.keys():
         if (match := _TOKEN_FIELD.fullmatch(name)) and (fields[name] is not None or match[1] == "image_token"):
-            found = [getattr(holder, f"{match[1]}_id", None) for holder in (processor, tokenizer)]
+            found = [getattr(holder, f"{match[1]}_id", None) for holder in (tokenizer, processor)]
             if token := getattr(processor, match[1], None):
                 found.append(tokenizer.convert_tokens_to_ids(str(token)))
             ids[name] = next((number for number in found if type(number) is int), tokenizer.unk_token_id)
