@@ -25,4 +25,6 @@ def has_experts(text: Config) -> bool:
 
 def attention_heads(text: Config) -> int:
     """A pure state-space model shards its own heads, or its channels if it has none."""
+    if heads := text.to_dict().get("num_attention_heads"):  # as an attribute, it is refused if layers differ
+        return heads
     return getattr(text, "num_attention_heads", None) or getattr(text, "num_heads", None) or text.hidden_size

@@ -41,6 +41,7 @@ _PERIODS = (
 )
 _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers", "full_attn_idxs", "hybrid_layer_ids", "moe_layers_enum")
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank", "_ff_dim")
+_DERIVED = ("attention_hidden_size", "attention_head_dim", "kv_channels", "num_query_groups")  # from other sizes
 _FEW = {"zero_expert_num": 4, "num_layers": _MIN_LAYERS, "index_n_heads": 16}
 _DROPPED = {"quantization_config": "quantisation", "num_nextn_predict_layers": "multi-token prediction layers"}
 
@@ -70,13 +71,18 @@ def _heads(fields: Fields, heads: int, tp: int) -> tuple[int, int]:
     return few_kv_heads * group_size, few_kv_heads
 
 
+def _free_hidden(heads: int) -> int:
+    """Some configs insist that the heads divide it all the same."""
+    return _MAX_FREE_HIDDEN if _MAX_FREE_HIDDEN % heads == 0 else heads * _ALIGNMENT // 2
+
+
 def _hidden_size(fields: Fields, hidden: int, heads: int, few_heads: int) -> int:
     """The head size is kept, because rotary settings are tied to it."""
     tied = hidden // heads * few_heads
     head_dim = fields.get("head_dim") or hidden // heads
     is_too_wide = fields.get("head_dim") and tied > _MAX_TIED_HIDDEN
     if fields.get("kv_lora_rank") or head_dim * heads != hidden or is_too_wide:
-        return min(hidden, _MAX_FREE_HIDDEN)
+        return min(hidden, _free_hidden(few_heads))
     return tied
 
 
@@ -142,14 +148,14 @@ def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int], tp: int) -> Fi
             cut[name] = [min(token, sizes["vocab_size"] - 1) for token in value]
         elif _is_per_layer(name, value, layers):
             cut[name] = value[: sizes["num_hidden_layers"]]
-            if name in _WIDTHS:
-                cut[name] = [min(width, _width(tp)) for width in cut[name]]
             if name == "num_attention_heads_per_layer":  # those that differ keep differing
                 cut[name] = [sizes["num_attention_heads"] * (1 + (heads != value[0])) for heads in cut[name]]
         elif name == "per_layer_config" and value:
             cut[name] = _cut_overrides(value, sizes, tp)
         elif name in _LAYER_NUMBERS and isinstance(value, list):
             cut[name] = [layer for layer in value if layer < sizes["num_hidden_layers"]]
+        if isinstance(value, list) and name.endswith(_WIDTHS):
+            cut[name] = [min(width, _width(tp)) for width in cut.get(name, value)]
     return cut
 
 
@@ -166,6 +172,7 @@ def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> F
         sizes |= {"num_attention_heads": heads, "hidden_size": _hidden_size(fields, config.hidden_size, all_heads, heads)}
     as_spelt = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
     small = saved | {name: size for name, size in as_spelt.items() if name in fields}
+    small = {name: value for name, value in small.items() if name not in _DERIVED}
     small |= _capped(fields, sizes, kv_heads, tp)
     small |= _cut_lists(saved, config.num_hidden_layers, sizes, tp)
     return small | small_states(fields, sizes["hidden_size"], tp)

@@ -42,7 +42,7 @@ def _class_for(mapping: Any, config: Config) -> Any:
 
 def _named_tokens(source: str, config: Config) -> dict[str, str]:
     """Those that the processor reads from the tokenizer, with no spelling of its own to fall back on."""
-    optional = re.findall(r"""(?:has|get)attr\(\s*tokenizer,\s*["'](\w+_token)["']""", source)
+    optional = re.findall(r"""(?:has|get)attr\(\s*tokenizer,\s*["'](\w+_token)(?:_id)?["']""", source)
     needed = [name for name in _READ_FROM_TOKENIZER.findall(source) if name not in optional]
     return {name: f"<{name}>" for name in needed} | _USUAL | family(config.model_type).get("named", {})
 
@@ -72,7 +72,7 @@ def _resized(size: Fields, side: int, patch: int) -> Fields:
 
 def _pixel_processor(kind: Any, config: Config, own: Fields) -> Any:
     """For images or for videos."""
-    fields, usual = config.to_dict() | config.vision_config.to_dict(), kind().to_dict()
+    fields, usual = config.to_dict() | config.vision_config.to_dict(), kind(**own).to_dict()
     patch = first(fields.get("patch_size") or 1)
     side = first(fields.get("image_size") or PATCHES * patch)
     settings = {name: fields.get(name) for name in ("patch_size", "temporal_patch_size", "image_grid_pinpoints")}

@@ -1,0 +1,108 @@
+"""`check --tiny` on every architecture that a release of vLLM shares with transformers, from one import of vLLM."""
+
+import re
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from aria_tiny_lab.diagnosis.report import Report, Row
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.incidents.survey.registry import Architecture
+from aria_tiny_lab.incidents.survey.results import Results
+from aria_tiny_lab.incidents.survey.subjects import config_folder
+from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.progress import progress
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.loop import is_fallback
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+
+_LEFT_OUT = re.compile(r"(?:The workload (\w+) was skipped|vLLM failed in the workload (\w+)): (.*)\.$")
+_RANK = re.compile(r"Rank \d+ failed: ")
+_FOLDERS = re.compile(r"(?<![\w.:/])(/[\w.+-]+)+/")
+
+
+class _TimeIsUp(KeyboardInterrupt):
+    """As an interruption, it passes every handler of errors, and ends the ranks' host, which may be mid-message."""
+
+
+@contextmanager
+def _within(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise _TimeIsUp
+
+    before = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    except _TimeIsUp:
+        raise LabError(f"It did not finish in {seconds:g} s.") from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def _cpu_seconds() -> float:
+    """Of this process and all that it has started, living or not."""
+    this, total = psutil.Process(), 0.0
+    for process in (this, *this.children(recursive=True)):
+        with suppress(psutil.Error):
+            used = process.cpu_times()
+            total += used.user + used.system + used.children_user + used.children_system
+    return total
+
+
+def _portable(reason: str) -> str:
+    """Without the log, temporary folders, or the number of whichever rank spoke first."""
+    return _FOLDERS.sub("", _RANK.sub("", reason.partition("\n")[0]))
+
+
+def _summary(report: Report) -> Row:
+    left_out = [match for match in map(_LEFT_OUT.match, report.notes) if match]
+    faults = report.table[report.table["status"] == "fault"] if len(report.table) else report.table
+    vllm_class = report.provenance["vllm_class"]
+    return {
+        "verdict": str(report.verdict),
+        "location": report.site,
+        "cause": report.cause,
+        "error": float(faults["error"].iloc[0]) if len(faults) else None,
+        "reason": _portable(report.notes[0]) if report.verdict == Verdict.INCONCLUSIVE else None,
+        "vllm_class": vllm_class,
+        "transformers_backend": is_fallback(vllm_class),
+        "workloads": {each.name: str(each.verdict) for each in report.workloads},
+        "left_out": {match[1] or match[2]: _portable(match[3]) for match in left_out},
+    }
+
+
+def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
+    try:
+        with _within(timeout), quiet_transformers(), tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
+            options = replace(options, model=config_folder(architecture, Path(scratch)))
+            return _summary(check_in(engine, options, find_trigger=False))
+    except Exception as error:  # whatever one model does, the others still get their turn
+        reason = str(error) if isinstance(error, LabError) else one_line(error)
+        return {"verdict": str(Verdict.INCONCLUSIVE), "reason": _portable(reason)}
+
+
+def survey_row(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
+    started, cpu_before = time.monotonic(), _cpu_seconds()
+    outcome = _outcome(engine, options, architecture, timeout)
+    cost = {"seconds": round(time.monotonic() - started, 1), "cpu_seconds": round(max(_cpu_seconds() - cpu_before, 0), 1)}
+    return {"architecture": architecture.name, "kind": architecture.kind} | outcome | cost
+
+
+def run_survey(
+    engine: VllmEngine, options: Options, architectures: Sequence[Architecture], results: Results, timeout: float
+) -> None:
+    """Each row is saved as it comes. `timeout` is for one architecture, in seconds."""
+    bar = progress(architectures, "survey", unit="architecture")
+    for architecture in bar:
+        bar.set_description(architecture.name)
+        results.add(survey_row(engine, options, architecture, timeout))

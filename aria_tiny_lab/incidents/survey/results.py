@@ -1,0 +1,62 @@
+"""A survey's results file. It is whole after every architecture, so an interrupted survey goes on from it."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Self
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.files import atomic_path, read_text
+from aria_tiny_lab.verdict import Verdict
+
+Row = dict[str, Any]
+
+VERSION = 1
+_MAX_BYTES = 2**24
+# Each field of a row, with its value for an architecture that did not run.
+_BLANK: Row = dict.fromkeys(("architecture", "kind", "verdict", "location", "cause", "error", "reason", "vllm_class"))
+_BLANK |= {"transformers_backend": None, "workloads": {}, "left_out": {}, "seconds": 0, "cpu_seconds": 0, "date": None}
+
+
+@dataclass
+class Results:
+    path: Path
+    settings: dict[str, Any]  # all that a verdict depends on: the options, the versions and the device
+    rows: dict[str, Row] = field(default_factory=dict)  # by architecture
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = read_text(path, _MAX_BYTES)
+        try:
+            saved = json.loads(text)
+            if saved["format_version"] != VERSION:
+                raise ValueError(f"its format_version is {saved['format_version']!r}, and this release reads {VERSION}")
+            rows = {row["architecture"]: _BLANK | row | {"verdict": Verdict(row["verdict"])} for row in saved["rows"]}
+            return cls(path, dict(saved["settings"]), rows)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise LabError(f"{path} does not hold a survey's results: {one_line(error)}. Name another file.") from error
+
+    @classmethod
+    def resume(cls, path: Path, settings: dict[str, Any]) -> Self:
+        """Rows that were measured in another way are never mixed in."""
+        if not path.exists():
+            return cls(path, settings)
+        results = cls.read(path)
+        for name, wanted in json.loads(json.dumps(settings)).items():
+            if results.settings.get(name) != wanted:
+                was = f"{name} was {results.settings.get(name)!r}, and is now {wanted!r}"
+                raise LabError(f"{path} is from another survey: {was}. Name another file.")
+        return results
+
+    def add(self, row: Row) -> None:
+        self.rows[row["architecture"]] = _BLANK | row | {"date": datetime.now(UTC).date().isoformat()}
+        self.save()
+
+    def save(self) -> None:
+        """A row a line."""
+        rows = ",\n".join(map(json.dumps, self.rows.values()))
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_path(self.path) as partial:
+            head = f'"format_version": {VERSION},\n"settings": {json.dumps(self.settings)}'
+            partial.write_text(f'{{{head},\n"rows": [\n{rows}\n]}}\n', "utf-8")
