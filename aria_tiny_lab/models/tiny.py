@@ -9,6 +9,7 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config, Model, model_class
 from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.models.quirks import keep_published_names
 from aria_tiny_lab.models.shrink import Fields, parameter_count, shrink
 from aria_tiny_lab.models.tiny_processor import family, write_processor
 
@@ -69,6 +70,7 @@ def tiny_checkpoint(
             raise ValueError(f"it still has {count:,} parameters, in sizes that the lab does not know")
         model = random_model(config)
         model.generation_config = type(model.generation_config)()
+        keep_published_names(model)
         model.save_pretrained(folder)
     except Exception as error:
         raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
