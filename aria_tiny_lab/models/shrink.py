@@ -169,7 +169,10 @@ def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> F
     kv_heads = 0
     if all_heads := fields.get(config.attribute_map.get("num_attention_heads", "num_attention_heads")):
         heads, kv_heads = _heads(fields, all_heads, tp)
-        sizes |= {"num_attention_heads": heads, "hidden_size": _hidden_size(fields, config.hidden_size, all_heads, heads)}
+        sizes |= {
+            "num_attention_heads": heads,
+            "hidden_size": _hidden_size(fields, config.hidden_size, all_heads, heads),
+        }
     as_spelt = {config.attribute_map.get(name, name): size for name, size in sizes.items()}
     small = saved | {name: size for name, size in as_spelt.items() if name in fields}
     small = {name: value for name, value in small.items() if name not in _DERIVED}

@@ -55,7 +55,9 @@ def _tokenizer(source: str, config: Config) -> Any:
     named, own = _named_tokens(source, config), family(config.model_type)
     listed = [*_USUAL.values(), *named.values(), *own.get("ids", {}).values(), *own.get("tokens", ())]
     special = list(dict.fromkeys([*listed, *_LITERAL.findall(source)]))
-    vocabulary = {token: number for number, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    vocabulary = {
+        token: number for number, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
     bytewise = Tokenizer(models.BPE(vocabulary, []))
     bytewise.pre_tokenizer, bytewise.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     bytewise.add_special_tokens(special)

@@ -94,7 +94,10 @@ def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, t
 def survey_row(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
     started, cpu_before = time.monotonic(), _cpu_seconds()
     outcome = _outcome(engine, options, architecture, timeout)
-    cost = {"seconds": round(time.monotonic() - started, 1), "cpu_seconds": round(max(_cpu_seconds() - cpu_before, 0), 1)}
+    cost = {
+        "seconds": round(time.monotonic() - started, 1),
+        "cpu_seconds": round(max(_cpu_seconds() - cpu_before, 0), 1),
+    }
     return {"architecture": architecture.name, "kind": architecture.kind} | outcome | cost
 
 
