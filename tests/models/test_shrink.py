@@ -9,7 +9,8 @@ from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
 from aria_tiny_lab.models.shrink import parameter_count, shrink
 from aria_tiny_lab.models.tiny import random_model, tiny_checkpoint
 from aria_tiny_lab.processes.capacity import dividing_sizes
-from aria_tiny_lab.runs.check import run_check
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 LARGE = ["deepseek_v3", "qwen3_moe", "llama4", "gemma3", "gpt_oss", "mixtral", "glm4_moe"]
@@ -40,6 +41,8 @@ def test_a_large_model_becomes_small_and_keeps_its_features(tmp_path, model_type
     assert parameter_count(full.config) > 2e9
     assert parameter_count(small.config) < 2e8
     before, after = full.text_config.to_dict(), small.text_config.to_dict()
+    for fields in (before, after):  # which is cut, and has tests of its own
+        fields["rope_parameters"].pop("original_max_position_embeddings", None)
     features = [key for key, value in before.items() if isinstance(value, bool | float | str | dict) and key[0] != "_"]
     assert {key: after[key] for key in features} == {key: before[key] for key in features}
     assert set(after.get("layer_types") or ()) == set(before.get("layer_types") or ())
@@ -108,7 +111,6 @@ def test_shrunken_giants_run_in_vllm(tmp_path):
     giants = {"deepseek_v3": dict(topk_method="noaux_tc", scoring_func="sigmoid"), "qwen3_moe": {}, "gemma3": {}}
     with VllmEngine() as engine:
         for model_type, fields in giants.items():
-            (folder := tmp_path / f"tiny-{model_type}").mkdir()
-            checkpoint, _ = tiny_checkpoint(full_size(tmp_path, model_type, **fields), 2, folder)
-            report = run_check(engine, engine.configure(checkpoint, 2, torch.float32), ["single", "chunked"])
+            folder = full_size(tmp_path, model_type, **fields).folder
+            report = check_in(engine, Options(folder, 2, tiny=True, workloads=["single", "chunked"]))
             assert report.verdict == "rounding noise", (model_type, report)
