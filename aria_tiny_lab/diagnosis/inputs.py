@@ -51,18 +51,20 @@ def _name_each_row(names: list[str], _: nn.Module, args: tuple, kwargs: dict) ->
 def _load_adapters(model: Model, trace: Trace, undo: ExitStack) -> None:
     import peft
 
-    wrapped = None
-    for name, fields in trace.adapters.items():
+    # Given the model itself, peft would take a dense MLP's weights in an MoE model for those of fused experts.
+    holder = nn.ModuleDict({"base_model": nn.ModuleDict({"model": model})})
+    for number, (name, fields) in enumerate(trace.adapters.items()):
         config = peft.LoraConfig.from_peft_type(**fields | {"task_type": None, "init_lora_weights": True})
         weights = _attached(trace, f"{ADAPTER}{name}/")
-        config.target_modules = {key.removeprefix("base_model.model.").rpartition(".lora_")[0] for key in weights}
-        if wrapped is None:
-            wrapped = peft.PeftModel(model, config, name)
+        config.target_modules = {key.rpartition(".lora_")[0] for key in weights}
+        if number == 0:
+            wrapped = peft.LoraModel(holder, config, name)
             undo.callback(wrapped.unload)
         else:
-            wrapped.add_adapter(name, config)
+            wrapped.peft_config[name] = config
+            wrapped.inject_adapter(holder, name)
         for key, weight in weights.items():
-            matrix = wrapped.get_submodule(f"{key.removesuffix('.weight')}.{name}")
+            matrix = holder.get_submodule(f"{key.removesuffix('.weight')}.{name}")
             matrix.weight.data = weight.to(matrix.weight.device, trace.dtype).to(matrix.weight.dtype)
     names = [request.adapter or _NO_ADAPTER for request in trace.requests]
     for layer in model.modules():

@@ -14,6 +14,7 @@ from aria_tiny_lab.diagnosis.precision import running_in
 from aria_tiny_lab.diagnosis.stream_forcing import StreamForcing
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.tracing.hooks import Watcher, evaluating, watching
 from aria_tiny_lab.tracing.sites import Pairing, Site
 from aria_tiny_lab.tracing.trace import Trace
@@ -73,7 +74,7 @@ def replay(
     image, in_cache = image_arguments(trace, dtype, device), cache_dtype(trace)
     cache = rounding_attention(model, in_cache) if in_cache and kind == Pass.BASELINE else nullcontext()
     try:
-        with suppress(Stop), torch.inference_mode(False), evaluating(model):
+        with suppress(Stop), torch.inference_mode(False), evaluating(model), quiet_transformers():
             casting = running_in(model, trace, dtype, kind == Pass.EXACT, eager, forcing.on_top_k)
             with watching(model, forcing.sites, Uncast(forcing)), casting, cache:
                 logits = model(input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True, **image).logits

@@ -16,6 +16,7 @@ from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.verdict import Verdict
 
 _FIRST_POSITIONS = 2  # a fault that spares only these is in how tokens see each other, and needs no length
+_PLAIN = ("single", "long")  # in the others, a fault starts wherever its chunk, hit or draft happens to
 
 
 class Search:
@@ -53,8 +54,10 @@ class Search:
     def _simplify_workload(self) -> None:
         if self.workload != "single" and "single" not in self.setup.options.wanted:
             self._try("A single request", self.config, "single")
-        if not self.is_confirmed:
-            self._try("That workload alone", self.config, self.workload)
+        # An earlier workload's blocks may be what spoilt a later one, so each is tried in an engine of its own.
+        for row in self.report.workloads:
+            if not self.is_confirmed and row.verdict == self.report.verdict:
+                self._try(f"The workload {row.name} alone", self.config, row.name)
 
     def _try_tp_1(self) -> None:
         trial = self._take_away("TP=1", "needs TP above 1", tp=1, ep=False)
@@ -84,5 +87,6 @@ class Search:
             return f"in the workload {self.workload}, after the earlier ones in the same engine"
         self._simplify_engine()
         first = self.report.cause_numbers.get("first", 0)
-        position = [f"from position {first:.0f}"] if first > _FIRST_POSITIONS else []
+        needs_length = first > _FIRST_POSITIONS and self.workload in _PLAIN
+        position = [f"from position {first:.0f}"] if needs_length else []
         return "; ".join([RECIPES[self.workload].trigger, *self.needs, *position])

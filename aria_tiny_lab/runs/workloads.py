@@ -40,8 +40,10 @@ def _prefix(material: Material) -> Workload:
     if block > LARGEST_BLOCK:
         raise LabError(f"a block of the cache holds {block} tokens, and the lab's prefixes at most {LARGEST_BLOCK}")
     first = material.tokens(6, 2 * block + 8)
-    whole_hit, partial_hit = first[: 2 * block], first[: block + 5] + material.tokens(7, 9)
-    return Workload("prefix", [first, whole_hit, partial_hit, first], 1, arrivals=dict.fromkeys((1, 2, 3), LATER))
+    whole_hit, partial_hit = first[: 2 * block], first[: block + 5] + material.tokens(7, block - 1)
+    no_hit = first[block:]  # the same tokens, at other positions
+    prompts = [first, whole_hit, partial_hit, no_hit, first]
+    return Workload("prefix", prompts, 1, arrivals=dict.fromkeys(range(1, len(prompts)), LATER))
 
 
 def _reuse(material: Material) -> Workload:

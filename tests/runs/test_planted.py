@@ -1,0 +1,67 @@
+"""Faults in vLLM's own source, reached through another interpreter, as a maintainer's checkout is."""
+
+import pytest
+from planted import Sabotaged
+
+from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+
+pytestmark = pytest.mark.vllm
+ATTENTION, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp"
+
+
+@pytest.fixture(scope="module")
+def check_with(tmp_path_factory):
+    copy = Sabotaged(tmp_path_factory.mktemp("vllm"))
+
+    def check(fault, model=CONFIGS / "mixtral", find_trigger=True, **options):
+        with copy.fault(fault):
+            return check_in(engine, Options(model, tiny=True, **options), find_trigger)
+
+    with VllmEngine(python=copy.python) as engine:
+        yield check
+
+
+@pytest.mark.parametrize(
+    ("workload", "location", "trigger"),
+    [
+        ("batch", ATTENTION, "only when requests share a batch"),
+        ("chunked", ATTENTION, "only when a prefill is split"),
+        ("prefix", ATTENTION, "only after a hit in the prefix cache"),
+        ("reuse", ATTENTION, "only when a request reuses freed blocks or is preempted"),
+        ("long", ATTENTION, "only in a long sequence; from position 128"),
+        ("speculative", "sampler", "only with speculative decoding"),
+        ("lora", ATTENTION, "only with a LoRA adapter"),
+    ],
+)
+def test_a_fault_of_one_workload_is_placed_and_given_its_trigger(check_with, workload, location, trigger):
+    report = check_with(workload, workloads=["single", workload])
+    assert [(each.name, each.verdict) for each in report.workloads] == [
+        ("single", "rounding noise"),
+        (workload, "logic bug"),
+    ]
+    assert (report.location, report.trigger) == (location, trigger)
+    compile(report.markdown.partition("```python\n")[2].partition("```")[0], "script", "exec")
+
+
+def test_a_fault_that_needs_an_image(check_with):
+    report = check_with("image", "tiny-aria", workloads=["single", "image"])
+    assert [each.verdict for each in report.workloads] == ["rounding noise", "logic bug"]
+    assert report.trigger == "only with an image" and "layers.0" in report.location, report
+
+
+@pytest.mark.parametrize(
+    ("fault", "options", "location", "need"),
+    [
+        ("ep", {"tp": 2, "ep": True}, EXPERTS, "needs expert parallelism"),
+        ("pp", {"pp": 2}, "model.layers.1", "needs pipeline parallelism"),
+        ("attention kernel", {"kernels": "triton"}, ATTENTION, "needs vLLM's Triton kernels"),
+        ("experts kernel", {"kernels": "triton"}, EXPERTS, "needs vLLM's Triton kernels"),
+    ],
+)
+def test_a_fault_that_needs_an_option_goes_when_that_is_taken_away(check_with, fault, options, location, need):
+    report = check_with(fault, workloads=["single"], **options)
+    assert report.verdict == "logic bug" and report.location.startswith(location), report
+    assert report.trigger.split("; ")[:2] == ["on a single short request", need]
