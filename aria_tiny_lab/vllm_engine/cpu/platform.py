@@ -26,6 +26,8 @@ _KEPT_SETTINGS = {
 }
 
 interpreter.install()
+# Optional CUDA kernels. Some releases fail to import beside the version of them that another release installed.
+sys.modules.setdefault("humming", None)  # type: ignore[arg-type]
 
 
 def _is_asked_by(modules: tuple[str, ...]) -> bool:
