@@ -202,6 +202,9 @@ def embedding_as_head(fault: Fault) -> Cause | None:
     embedding, given = fault.parameter("weight", fault.reference.get_input_embeddings()), fault.module_input
     if embedding is None or given is None or embedding.shape != (fault.exact.shape[-1], given.shape[-1]):
         return None
+    head = fault.parameter("weight")
+    if head is not None and torch.equal(head, embedding):  # they are meant to be tied
+        return None
     if not fault.is_explained_by(fault.scaled(given @ embedding.T) - fault.exact):
         return None
     return logic_bug("tied head", "the embedding ran in place of the head, as if the two were tied.")

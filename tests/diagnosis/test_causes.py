@@ -150,6 +150,15 @@ def test_the_embedding_used_as_the_head_is_named(recorder, dtype):
     assert (report.location, report.cause_kind) == ("lm_head", "tied head")
 
 
+def test_a_tied_head_that_loses_its_bias_is_not_blamed_on_the_tie():
+    model, candidate = pair()
+    for each in (model, candidate):
+        each.lm_head.weight = each.model.embed_tokens.weight
+    model.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, model.lm_head.out_features))
+    report = diagnose(model, record(candidate, IDS))
+    assert (report.location, report.cause_kind) == ("lm_head", "dropped bias")
+
+
 @both_recorders
 def test_a_misloaded_embedding_is_a_fault_and_not_another_model(recorder):
     model, candidate = pair()
