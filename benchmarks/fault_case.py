@@ -24,13 +24,13 @@ class Side:
 @dataclass(frozen=True)
 class Case:
     name: str
-    thread: int  # vLLM's pull request or issue
     fault: str
     trigger: str
     model: str  # a config in fault_cases/models
     faulty: Side
     fixed: Side
     check: Fields  # arguments of `check`
+    thread: int | None = None  # vLLM's pull request or issue. With none, the fix was read in the two releases
     config: Fields = field(default_factory=dict)  # changes to the model's config
     claims: Fields = field(default_factory=dict)  # changes to config.json once the weights are saved
     adapter: Fields = field(default_factory=dict)  # settings of a LoRA adapter, where the fault needs certain ones

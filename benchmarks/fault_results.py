@@ -58,8 +58,8 @@ def _cell(case: Case, side: str) -> str:
 def table(cases: list[Case]) -> str:
     """In Markdown, with the cases that fall short last."""
     lines = ["| Fault | Trigger | With the fault | With the fix |", "|---|---|---|---|"]
-    for case in sorted(cases, key=lambda case: (not is_recreated(case), case.trigger.lower(), case.thread)):
-        fault = f"{case.fault} ([#{case.thread}]({_THREADS}/{case.thread}))"
-        cells = [fault, case.trigger, *(_cell(case, side) for side in SIDES)]
+    for case in sorted(cases, key=lambda case: (not is_recreated(case), case.trigger.lower(), case.name)):
+        link = f" ([#{case.thread}]({_THREADS}/{case.thread}))" if case.thread else ""
+        cells = [case.fault + link, case.trigger, *(_cell(case, side) for side in SIDES)]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
