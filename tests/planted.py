@@ -27,12 +27,7 @@ FAULTS = {
         "_flatten_embeddings(multimodal_embeddings)",
         "_flatten_embeddings(multimodal_embeddings).flip(0)",
     ),
-    "ep": (
-        "model_executor/layers/fused_moe/expert_map_manager.py",
-        "start_idx + local_num_experts] = {}(",
-        "torch.arange",
-        "lambda *a, **k: torch.arange(*a, **k).flip(0)",
-    ),
+    "ep": ("model_executor/layers/fused_moe/expert_map_manager.py", "start_idx = {} * base", "ep_rank", "0"),
     "pp": (
         "model_executor/models/mixtral.py",
         "residual = {}\n",

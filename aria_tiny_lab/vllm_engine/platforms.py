@@ -92,7 +92,7 @@ def arguments(config: RunConfig) -> EngineArguments:
 def not_exercised(config: RunConfig, local: bool) -> list[str]:
     """What production may run on this platform, and a run with these settings does not."""
     if config.device == "cpu":
-        return ["GPU kernels"]
+        return ["GPU kernels", "asynchronous scheduling"]
     ours, in_float32 = _gpu_defaults(config.dtype, local), config.dtype == torch.float32
     left_out = []
     if in_float32 and "TRITON_F32_DEFAULT" in ours:

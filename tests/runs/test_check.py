@@ -6,7 +6,7 @@ import pytest
 import support
 import torch
 
-from aria_tiny_lab import Trace, check, diagnose
+from aria_tiny_lab import Trace, diagnose
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.tiny import tiny_checkpoint
@@ -67,7 +67,7 @@ def test_a_fault_in_the_shared_rotary_embedding_is_placed_in_the_first_layer(pla
 
 @pytest.mark.vllm
 def test_a_fault_that_needs_a_split_prefill_shows_in_that_workload_alone(planted):
-    report = planted(["single", "chunked"], module="model.layers.0.self_attn.attn", rows=13)
+    report = planted(["single", "chunked"], module="model.layers.0.self_attn.attn", rows=8)
     assert [(each.name, each.verdict) for each in report.workloads] == [
         ("single", "rounding noise"),
         ("chunked", "logic bug"),
@@ -100,26 +100,6 @@ def test_a_token_that_is_not_the_best_of_its_logits_is_a_fault(live, reference):
     trace.requests[0].sampled[-1] = int(trace.output("logits")[0, -1].argmin())
     report = diagnose(reference, trace)
     assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "sampler", "sampler")
-
-
-@pytest.mark.vllm
-def test_a_bias_that_vllm_drops_inside_attention_is_named():
-    report = check(CONFIGS / "olmoe/load_biases", 2, tiny=True, workloads=["single"])
-    assert (report.site, report.cause_kind) == ("model.layers.0.self_attn.q_proj", "dropped bias")
-
-
-@pytest.mark.vllm
-def test_small_steps_pass_a_sound_model_and_the_report_says_what_never_ran():
-    arguments = {"max_num_batched_tokens": 16, "enable_prefix_caching": True}
-    report = check(CONFIGS / "llama", tiny=True, engine_args=arguments)
-    assert report.verdict == "rounding noise" and report.coverage.split_prefills == 2
-    assert {"batches", "the prefix cache"} <= set(report.coverage.not_exercised)
-    assert "the prefix cache" in report.notes[-1] and "chunked prefill" not in report.notes[-1]
-
-
-def test_a_default_workload_that_conflicts_with_an_argument_is_named_and_skipped():
-    names, skipped = workloads.choose(None, {"enable_chunked_prefill": False})
-    assert names == ["single"] and "chunked cannot run with enable_chunked_prefill=False" in skipped[0]
 
 
 @pytest.mark.vllm

@@ -16,9 +16,9 @@ ATTENTION, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp"
 def check_with(tmp_path_factory):
     copy = Sabotaged(tmp_path_factory.mktemp("vllm"))
 
-    def check(fault, model=CONFIGS / "mixtral", find_trigger=True, **options):
+    def check(fault, model, **options):
         with copy.fault(fault):
-            return check_in(engine, Options(model, tiny=True, **options), find_trigger)
+            return check_in(engine, Options(model, tiny=True, **options))
 
     with VllmEngine(python=copy.python) as engine:
         yield check
@@ -37,7 +37,7 @@ def check_with(tmp_path_factory):
     ],
 )
 def test_a_fault_of_one_workload_is_placed_and_given_its_trigger(check_with, workload, location, trigger):
-    report = check_with(workload, workloads=["single", workload])
+    report = check_with(workload, CONFIGS / "llama", workloads=["single", workload])
     assert [(each.name, each.verdict) for each in report.workloads] == [
         ("single", "rounding noise"),
         (workload, "logic bug"),
@@ -62,6 +62,6 @@ def test_a_fault_that_needs_an_image(check_with):
     ],
 )
 def test_a_fault_that_needs_an_option_goes_when_that_is_taken_away(check_with, fault, options, location, need):
-    report = check_with(fault, workloads=["single"], **options)
+    report = check_with(fault, CONFIGS / "mixtral", workloads=["single"], **options)
     assert report.verdict == "logic bug" and report.location.startswith(location), report
     assert report.trigger.split("; ")[:2] == ["on a single short request", need]

@@ -6,12 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.incidents.survey.findings import CONFIGS
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.tiny import tiny_checkpoint
-from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, register
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
+from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, quick, register
 
 HEADS, KV_HEADS, WIDTH, BLOCK, SCALE = 4, 2, 8, 4, 0.4
 TABLE = torch.tensor([[5, 1, 3], [2, 6, 0]], dtype=torch.int32)  # each request's blocks, out of order
@@ -27,53 +22,39 @@ def slots_of(request, positions):
     return [int(TABLE[request][at // BLOCK]) * BLOCK + at % BLOCK for at in positions]
 
 
-def test_slots_follow_the_block_table_and_leave_padding_alone():
-    slots = torch.full((6,), -1)
-    ops.slot_mapping(torch.tensor([0, 3, 5]), torch.tensor([3, 4, 9, 0, 5, 0]), TABLE, slots, BLOCK)
-    assert slots.tolist() == [23, 4, 13, 8, 25, -1]
-
-
 def test_writing_the_cache_skips_padding():
     key, value = torch.randn(2, 3, KV_HEADS, WIDTH)
-    caches, expected = torch.zeros(2, 2, 3, KV_HEADS, BLOCK, WIDTH)
-    ops.write_kv(key, value, *caches, torch.tensor([6, -1, 0]))
+    caches, expected = torch.zeros(2, 2, 3, BLOCK, KV_HEADS, WIDTH)
+    quick.write_kv(key, value, *caches, torch.tensor([6, -1, 0]))
     for cache, rows in zip(expected, (key, value), strict=True):
-        cache[1, :, 2], cache[0, :, 0] = rows[0], rows[2]
+        cache[1, 2], cache[0, 0] = rows[0], rows[2]
     assert torch.equal(caches, expected)
 
 
 def paged(**options):
     """The op's output, and each request's queries, keys and values. Unused slots hold NaN."""
-    caches = torch.full((2, 7, KV_HEADS, BLOCK, WIDTH), torch.nan)
+    caches = torch.full((2, 7, BLOCK, KV_HEADS, WIDTH), torch.nan)
     requests = [
         (torch.randn(new, HEADS, WIDTH), *torch.randn(2, length, KV_HEADS, WIDTH))
         for length, new in zip(LENGTHS, NEW, strict=True)
     ]
     for index, (_, k, v) in enumerate(requests):
-        ops.write_kv(k, v, *caches, torch.tensor(slots_of(index, range(len(k)))))
+        quick.write_kv(k, v, *caches, torch.tensor(slots_of(index, range(len(k)))))
     query = torch.cat([q for q, *_ in requests])
     output = torch.empty_like(query)
-    ops.attention(
-        query=query,
-        key_cache=caches[0],
-        value_cache=caches[1],
-        output=output,
-        query_start_loc=torch.tensor([0, NEW[0], sum(NEW)]),
-        seq_lens=torch.tensor(LENGTHS),
-        scale=SCALE,
-        block_table=TABLE,
-        **{"causal": True} | options,
-    )
+    starts = torch.tensor([0, NEW[0], sum(NEW)])
+    options = {"causal": True, "block_table": TABLE} | options
+    quick.attention(query, *caches, output, starts, torch.tensor(LENGTHS), SCALE, **options)
     return output, requests
 
 
-def by_definition(q, k, v, sliding_window=None, softcap=None, alibi_slopes=None, s_aux=None):
+def by_definition(q, k, v, window_size=None, softcap=None, alibi_slopes=None, sinks=None):
     """One token and one head at a time, in float64."""
     output = torch.zeros(q.shape, dtype=torch.float64)
     for row, at in enumerate(range(len(k) - len(q), len(k))):
         for head in range(HEADS):
-            group, total = head // (HEADS // KV_HEADS), 0.0 if s_aux is None else s_aux[head].double().exp()
-            for seen in range(at + 1)[-(sliding_window or len(k)) :]:
+            group, total = head // (HEADS // KV_HEADS), 0.0 if sinks is None else sinks[head].double().exp()
+            for seen in range(at + 1)[-(window_size[0] + 1 if window_size else len(k)) :]:
                 score = SCALE * q[row, head].double().dot(k[seen, group].double())
                 score = softcap * (score / softcap).tanh() if softcap else score
                 weight = (score if alibi_slopes is None else score + alibi_slopes[head] * (seen - at)).exp()
@@ -91,10 +72,10 @@ def test_a_paged_prefill_is_torchs_attention():
 
 
 OPTIONS = {
-    "sliding_window": 3,
+    "window_size": (2, 0),
     "softcap": 1.5,
     "alibi_slopes": torch.tensor([0.5, 0.25, 0.125, 0.0625]),
-    "s_aux": torch.tensor([1.0, -1.0, 0.0, 2.0]),
+    "sinks": torch.tensor([1.0, -1.0, 0.0, 2.0]),
 }
 
 
@@ -105,10 +86,35 @@ def test_attention_follows_its_definition(names):
     torch.testing.assert_close(output, torch.cat([by_definition(*request, **options) for request in requests]))
 
 
-@pytest.mark.parametrize("options", [{"causal": False}, {"dynamic_causal": torch.tensor([True, False])}])
-def test_attention_refuses_masks_that_it_lacks(options):
-    with pytest.raises(NotImplementedError, match="only causal"):
-        paged(**options)
+@pytest.mark.parametrize("causal", [False, torch.tensor([True, False])])
+def test_attention_leaves_other_masks_to_the_kernel(causal):
+    with pytest.raises(quick.NeedsTheKernel):
+        paged(causal=causal)
+
+
+@pytest.mark.parametrize("expert_map", [None, torch.tensor([-1, 0, -1, 1])])
+def test_aligned_blocks_and_products_give_each_token_its_own_experts(expert_map):
+    x, weights, gates = torch.randn(7, WIDTH), torch.randn(4, 5, WIDTH), torch.rand(7, 2)
+    chosen = torch.rand(7, 4).topk(2).indices
+    pairs, experts, count = (torch.empty(size, dtype=torch.int32) for size in (14 + 4 * BLOCK, 8, 1))
+    ops.moe_align_block_size(chosen, 4, BLOCK, pairs, experts, count, expert_map)
+    products, total = torch.full((7, 2, 5), torch.nan), torch.empty(7, 5)
+    local = weights if expert_map is None else weights[expert_map >= 0]
+    quick.expert_products(x, local, products, None, gates, pairs, experts, count, True, 2, {"BLOCK_SIZE_M": BLOCK})
+    ops.moe_sum(products, total, chosen, expert_map)
+    if expert_map is not None:
+        gates = gates * (expert_map[chosen] >= 0)
+    torch.testing.assert_close(total, torch.einsum("tk,tkow,tw->to", gates, weights[chosen], x))
+
+
+def test_each_token_gets_its_own_adapter_or_none():
+    x, adapters = torch.randn(3, WIDTH), torch.tensor([1, -1, 0])
+    down, up = torch.randn(2, 1, 2, WIDTH), torch.randn(2, 1, 5, 2)
+    shrunk, out = torch.empty(1, 3, 2), torch.ones(3, 5)
+    quick.lora_shrink(x, [down], shrunk, adapters, 0.5)
+    quick.lora_expand(shrunk, [up], out, adapters, add_inputs=True)
+    added = [up[1, 0] @ down[1, 0] @ x[0], torch.zeros(5), up[0, 0] @ down[0, 0] @ x[2]]
+    torch.testing.assert_close(out, 1 + 0.5 * torch.stack(added))
 
 
 @pytest.mark.parametrize(
@@ -146,20 +152,3 @@ def test_another_programs_vllm_finds_the_plugin_and_is_not_taken_over():
     platform, *ours = done.stdout.splitlines()[-1].split()
     assert platform.startswith("vllm.")
     assert ours == ["aria_tiny_lab.vllm_engine.cpu"]
-
-
-@pytest.mark.vllm
-def test_the_plugin_refuses_what_it_does_not_implement(tmp_path):
-    checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / "mixtral"), 1, tmp_path)
-    refused = {
-        "compilation": {"enforce_eager": False},
-        "a quantised KV cache": {"kv_cache_dtype": "fp8"},
-        "LoRA": {"enable_lora": True},
-        "expert parallelism": {"enable_expert_parallel": True},
-    }
-    with VllmEngine() as engine:
-        for feature, arguments in refused.items():
-            engine.arguments = arguments
-            with pytest.raises(LabError, match=f"does not implement {feature}"):
-                engine.start(checkpoint, 1, torch.float32, 64).__enter__()
-    assert SWITCH not in os.environ

@@ -15,6 +15,7 @@ from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
 from aria_tiny_lab.runs.compare import compare
 from aria_tiny_lab.vllm_engine import engine as vllm
+from aria_tiny_lab.vllm_engine import runtime
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 
@@ -24,22 +25,21 @@ def address(server):
     return line.split('"')[3]
 
 
-@pytest.mark.parametrize(
-    ("installed", "message"), [(None, "not installed"), ("0.99.0", "works with vLLM 0.24.0 alone")]
-)
+@pytest.mark.parametrize(("installed", "message"), [(None, "not installed"), ("0.19.1", "needs vLLM 0.24.0 or later")])
 def test_a_vllm_that_the_plugin_cannot_serve_is_refused(monkeypatch, installed, message):
     monkeypatch.setattr(vllm, "version_of", lambda name: installed)
     assert message in vllm.why_not("cpu")
 
 
-def test_an_untested_vllm_gets_a_note_on_gpus(monkeypatch):
-    monkeypatch.setattr(vllm, "version_of", lambda name: "0.99.0")
+def test_an_untested_vllm_gets_a_note(monkeypatch):
+    for module in (vllm, runtime):
+        monkeypatch.setattr(module, "version_of", lambda name: "0.99.0")
     assert "0.99.0 is untested" in VllmEngine().notes[0]
 
 
 @pytest.mark.vllm
 def test_check_names_the_shared_experts_and_leaves_nothing(nothing_left, capsys):
-    assert run(["check", "tiny-aria", "--tp", "2", "--tiny", "--json"]) == 1
+    assert run(["check", "tiny-aria", "--tp", "2", "--tiny", "--workload", "single", "chunked", "--json"]) == 1
     found = json.loads(capsys.readouterr().out)
     assert found["location"].endswith("layers.0.mlp") and "shared_experts counted 2.00 times" in found["cause"]
     assert found["site"].endswith("mlp.shared_experts") and found["cause_kind"] == "branch gain"
@@ -47,6 +47,7 @@ def test_check_names_the_shared_experts_and_leaves_nothing(nothing_left, capsys)
         ("single", "logic bug"),
         ("chunked", "logic bug"),
     ]
+    assert found["trigger"] == "on a single short request; needs TP above 1"
     assert found["provenance"]["verdict_at_tp_1"] == "rounding noise" and "Aria" in found["provenance"]["vllm_class"]
 
 

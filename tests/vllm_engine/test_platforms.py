@@ -46,7 +46,7 @@ def given(monkeypatch, small_aria):
     """The environment and the arguments with which an engine starts its ranks."""
 
     class Host:
-        def __init__(self, preload, environment, local):
+        def __init__(self, runtime, environment, *_):
             self.environment = environment
 
         def __enter__(self):
@@ -63,7 +63,7 @@ def given(monkeypatch, small_aria):
         with VllmEngine(arguments) as engine, engine.start(small_aria, tp, dtype) as running:
             return running.ranks
 
-    monkeypatch.setattr(vllm, "Host", Host)
+    monkeypatch.setattr(vllm, "new_host", Host)
     monkeypatch.setattr(vllm, "version_of", lambda name: vllm.TESTED)
     return start
 
@@ -145,7 +145,7 @@ def test_a_sweep_runs_every_size_on_one_device(box, small_aria, gpus, asked, wan
 @pytest.mark.vllm
 def test_with_one_gpu_the_control_of_a_check_stays_on_the_cpu(box):
     box(1)
-    report = check(CONFIGS / "aria", tp=2, tiny=True)
+    report = check(CONFIGS / "aria", tp=2, tiny=True, workloads=["single"])
     assert report.provenance["verdict_at_tp_1"] == "rounding noise" and "CPU" in report.provenance["device"]
 
 

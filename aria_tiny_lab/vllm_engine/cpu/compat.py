@@ -160,9 +160,12 @@ def _allow_float32_delta_rule() -> None:
             )
 
 
-def after_loading() -> None:
-    """For the modules that only some models import."""
-    _allow_float32_delta_rule()
+def after_loading(runner: Vllm) -> None:
+    _allow_float32_delta_rule()  # only some models import it
+    is_later_stage = not _module("distributed").get_pp_group().is_first_rank
+    if is_later_stage and runner.intermediate_tensors is None:  # the first model runner makes them as it warms up
+        size, dtype = runner.max_num_tokens, runner.model_config.dtype
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(size, dtype, runner.device)
 
 
 def _answer_for_a_gpu() -> None:

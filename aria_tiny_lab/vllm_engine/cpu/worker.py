@@ -20,4 +20,4 @@ class CpuWorker(Probe, CPUWorker):
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         super().load_model(*args, **kwargs)
-        compat.after_loading()
+        compat.after_loading(self.model_runner)

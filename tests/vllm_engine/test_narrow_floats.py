@@ -1,0 +1,33 @@
+"""Casts in Triton's interpreter, bit for bit against torch. They run in a host, since the interpreter is global."""
+
+import pytest
+
+from aria_tiny_lab.processes.ranks import Host, Remote
+from aria_tiny_lab.vllm_engine.cpu import ENVIRONMENT
+
+pytestmark = pytest.mark.triton
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    with Host(["interpreted"], ENVIRONMENT) as host, host.ranks(1, Remote("interpreted", "Casts")) as ranks:
+        yield lambda *call: ranks.call(*call)[0]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float16"])
+def test_every_value_midpoint_and_neighbour_rounds_as_torch_rounds_it(interpreted, dtype):
+    compared, wrong = interpreted("narrowing", dtype)
+    assert compared > 900 and wrong == 0
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_every_value_widens_exactly(interpreted, dtype):
+    assert interpreted("widening", dtype) == 0
+
+
+def test_arithmetic_in_bfloat16_rounds_after_each_operation(interpreted):
+    assert interpreted("arithmetic") == 0
+
+
+def test_fp8_saturates_as_a_gpus_cast_does(interpreted):
+    assert interpreted("cast", [1e6, -470.0], "float8_e4m3fn") == [448, -448]
