@@ -139,6 +139,15 @@ def _install_latent_prefill() -> None:
         _module(name).get_mla_prefill_backend = lambda *_, **__: _latent_prefill()
 
 
+def _keep_weights_unpacked() -> None:
+    """On a CPU with bfloat16 instructions, vLLM would pack them for kernels that only its CPU build has."""
+
+    def use_plain_product(layer: Vllm, remove_weight: bool) -> None:
+        layer.cpu_linear = torch.nn.functional.linear
+
+    _module("model_executor.layers.utils").dispatch_cpu_unquantized_gemm = use_plain_product
+
+
 def _choose_triton() -> None:
     oracle = _module("model_executor.layers.fused_moe.oracle.unquantized")
     oracle._get_priority_backends = lambda config: [oracle.UnquantizedMoeBackend.TRITON]
@@ -184,6 +193,7 @@ def install() -> None:
     _install_quick_kernels()
     _install_lora()
     _install_latent_prefill()
+    _keep_weights_unpacked()
     _choose_triton()
     _answer_for_a_gpu()
 
