@@ -83,9 +83,14 @@ def test_a_bias_that_vllm_drops_inside_attention_is_named(check):
 
 
 def test_a_window_of_thousands_of_tokens_is_shrunk_and_passed(check):
-    """vLLM gives Qwen3 no window, whatever its config says."""
-    window = {"use_sliding_window": True, "sliding_window": 4096, "layer_types": ["sliding_attention"] * 2}
-    changes = window | {"attention_bias": False, "num_hidden_layers": 2, "max_position_embeddings": 32768}
+    """vLLM gives Qwen3 no window when only some of its layers have one."""
+    window = {
+        "use_sliding_window": True,
+        "sliding_window": 4096,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
+    changes = window | {"attention_bias": False, "num_hidden_layers": 2, "rope_parameters": {"rope_type": "default"}}
+    changes["max_position_embeddings"] = 32768
     report = check(TESTED, "qwen3", changes, workloads=["single", "long"])
     assert (report.verdict, report.location) == ("logic bug", "model.layers.0.self_attn")
     assert "from position" in report.trigger

@@ -1,0 +1,101 @@
+"""Real pip fetches small wheels from a folder, so that each way to fail can be had."""
+
+import errno
+import sys
+import venv
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from aria_tiny_lab import LabError
+from aria_tiny_lab.cli import run
+from aria_tiny_lab.vllm_engine import releases
+from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
+
+
+def write_wheel(folder, version):
+    record, path = f"vllm-{version}.dist-info", folder / f"vllm-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(path, "w") as wheel:
+        wheel.writestr("vllm/__init__.py", "whole = True")
+        wheel.writestr("vllm/_C.abi3.so", "")
+        wheel.writestr(
+            f"{record}/METADATA", f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\nRequires-Dist: numpy<1\n"
+        )
+        wheel.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    return path
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    for version in ("0.19.0", "0.30.0", "0.99.0"):
+        write_wheel(tmp_path, version)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    monkeypatch.setenv("ARIA_LAB_CACHE", str(tmp_path / "cache"))
+    releases.published.cache_clear()
+    yield tmp_path / "cache" / "vllm"
+    releases.published.cache_clear()
+
+
+def test_two_runs_share_one_whole_overlay_and_its_unmet_pins_are_named(cache):
+    with ThreadPoolExecutor(2) as pool:
+        [folder] = set(pool.map(releases.overlay, [releases.parse("latest")] * 2))
+    assert list(cache.iterdir()) == [folder] and not list(folder.rglob("*.so"))
+    assert [release.name for release in releases.in_cache()] == ["0.99.0"]
+    untested, pins = Runtime(overlay=folder).notes()
+    assert "0.99.0 is untested" in untested and "numpy<1 (has " in pins
+
+
+def test_an_unknown_release_lists_those_that_exist(cache):
+    with pytest.raises(LabError, match=r"no release 0.31.0. There are: 0.30.0, 0.99.0.$"):
+        releases.overlay(releases.parse("v0.31"))
+
+
+def test_a_cut_download_and_a_full_disk_get_one_line_and_leave_the_cache_sound(cache, tmp_path, monkeypatch):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    version, wheel = releases.parse("0.30.0"), write_wheel(tmp_path, "0.30.0")
+    with monkeypatch.context() as patch, pytest.raises(LabError, match=r"\A.*No space left on device\Z"):
+        patch.setattr(zipfile.ZipFile, "extractall", no_space)
+        releases.overlay(version)
+    wheel.write_bytes(wheel.read_bytes()[:200])
+    with pytest.raises(LabError, match=r"\A.*invalid.*\Z"):
+        releases.overlay(version)
+    assert list(cache.iterdir()) == []
+    write_wheel(tmp_path, "0.30.0")
+    assert (releases.overlay(version) / "vllm/__init__.py").read_text() == "whole = True"
+
+
+@given(st.sampled_from(["", "0.30.0", "v0.30"]), st.text("0.-=;/ @,x*\n", max_size=6))
+def test_a_version_is_only_ever_a_version(start, rest):
+    try:
+        version = releases.parse(start + rest)
+    except LabError:
+        return
+    assert set(str(version)) <= set("0123456789.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--vllm=--pre"], "is not a version of vLLM"),
+        (["--vllm", "0.19.1"], "too old"),
+        (["--python", "nowhere/python"], "is not a program"),
+        (["--python", "/bin/true"], "not a working Python"),
+        (["--vllm", "0.30.0", "--python", sys.executable], "not both"),
+    ],
+)
+def test_a_bad_choice_of_vllm_gets_one_line(capsys, arguments, message):
+    assert run(["check", "tiny-aria", *arguments]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_an_interpreter_without_vllm_is_named(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    with pytest.raises(LabError, match="has no vLLM"):
+        choose_runtime(None, tmp_path / "bin" / "python")
