@@ -16,9 +16,11 @@ from aria_tiny_lab.diagnosis.evidence import FAULT, rms
 from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.kernels.casts import mantissa_bits
+from aria_tiny_lab.quantisation.grid import PER_ROW, PER_TENSOR, Grid
 from aria_tiny_lab.verdict import Verdict
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
+INPUT_GRIDS = [Grid(kind, 8, block) for kind in ("int", "e4m3") for block in (PER_ROW, (1, 128), PER_TENSOR)]
 Hypothesis = Callable[[Fault], Cause | None]
 _HYPOTHESES: list[Hypothesis] = []
 
@@ -177,6 +179,19 @@ def coarse_product(fault: Fault) -> Cause | None:
     for dtype, total in sums.coarse_sums(terms):
         if _is_same_error(total - terms.sum(-1), error):
             return precision_defect("coarse sum", f"too few bits: the error is that of a running total in {dtype}.")
+    return None
+
+
+@hypothesis
+def rounded_input(fault: Fault) -> Cause | None:
+    weight, given = fault.parameter("weight"), fault.module_input
+    if weight is None or given is None or weight.shape != (fault.exact.shape[-1], given.shape[-1]):
+        return None
+    for index, grid in enumerate(INPUT_GRIDS):
+        predicted = (grid.quantise(given).values() - given) @ weight.T
+        if _is_same_error(fault.scaled(predicted), fault.error):
+            sentence = f"too few bits: its input is rounded to {str(grid).replace('channel', 'token')}."
+            return precision_defect("rounded input", sentence, bits=grid.bits, grid=index)
     return None
 
 

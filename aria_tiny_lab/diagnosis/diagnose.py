@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pandas as pd
+from torch import nn
 
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.cause import Cause
-from aria_tiny_lab.diagnosis.causes import cause_inside, cause_of
+from aria_tiny_lab.diagnosis.causes import INPUT_GRIDS, cause_inside, cause_of
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
@@ -15,14 +17,19 @@ from aria_tiny_lab.diagnosis.forcing import OTHER_SHAPE
 from aria_tiny_lab.diagnosis.inputs import with_adapters
 from aria_tiny_lab.diagnosis.inside import site_inside
 from aria_tiny_lab.diagnosis.judge import Judge
+from aria_tiny_lab.diagnosis.quantised import add_soundness, holding, judge_computation, logprobs_of, weights_of
 from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
-from aria_tiny_lab.diagnosis.same_model import require_same_model
+from aria_tiny_lab.diagnosis.rounded_weights import Soundness, judge_rounding, module_of
+from aria_tiny_lab.diagnosis.same_model import has_other_matrices, require_same_architecture, require_same_weights
 from aria_tiny_lab.diagnosis.schedule import NO_ROWS, coverage_of, wrong_sample
 from aria_tiny_lab.diagnosis.vision import place_in_tower, wrong_image_tokens
 from aria_tiny_lab.diagnosis.weights import WeightSample
 from aria_tiny_lab.dtypes import dtype_name
+from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.quantisation.declared import Declared, Scheme, marked_on
+from aria_tiny_lab.quantisation.grid import named_grid
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.verdict import Verdict
 
@@ -112,13 +119,8 @@ def _explain(report: Report, fault: Fault) -> None:
         report.notes.insert(1, "The fault is in the code between {} and {}.".format(*point.between))
 
 
-def diagnose(reference: Model, trace: Trace) -> Report:
-    """Judge a trace against the trusted transformers model, which is left as it was found."""
-    if cause := wrong_image_tokens(trace):
-        report = Report(Verdict.LOGIC, None, None, [], [], dict(trace.provenance), coverage=coverage_of(trace))
-        _blame(report, "image processor", cause)
-        return report
-    weights = require_same_model(reference, trace)
+def _judge(reference: Model, trace: Trace) -> Report:
+    weights = require_same_weights(reference, trace)
     with with_adapters(reference, trace):
         return _replay_and_judge(reference, trace, weights)
 
@@ -145,4 +147,53 @@ def _replay_and_judge(reference: Model, trace: Trace, weights: list[WeightSample
         report.verdict, report.notes = Verdict.INCONCLUSIVE, doubts + notes
     else:
         report.notes.append(_sensitivity(table))
+    return report
+
+
+def _judge_with_own_weights(reference: Model, trace: Trace, soundness: Soundness, is_declared: bool) -> Report:
+    """A user who declares quantisation need not say that inputs are rounded too: the first fault shows it."""
+    judge = partial(_judge, reference, trace)
+    declared = trace.quantisation or Declared()
+    report = judge_computation(reference, trace, declared.modules, judge)
+    if is_declared and report.cause_kind == "rounded input":
+        scheme = Scheme(inputs=INPUT_GRIDS[int(report.cause_numbers["grid"])])
+        quantised = [module_of(name) for name in soundness.rounded]
+        schemes = {name: scheme for name in quantised if not isinstance(reference.get_submodule(name), nn.Embedding)}
+        report = judge_computation(reference, trace, schemes, judge)
+    if declared.probed:
+        report.notes.append(
+            f"{len(declared.probed)} packed matrices were read through their own kernels, "
+            "so a fault in unpacking them counts as one of the weights."
+        )
+    return report
+
+
+def diagnose(reference: Model, trace: Trace, *, quantised: bool | str = False) -> Report:
+    """Judge a trace against the trusted transformers model, which is left as it was found.
+
+    `quantised` says that the candidate's weights are meant to be quantised, where its config does not. It may name
+    their number format, such as "int4" or "fp8".
+    """
+    stated = None if isinstance(quantised, bool) else named_grid(quantised)
+    require_same_architecture(reference, trace)
+    if cause := wrong_image_tokens(trace):
+        report = Report(Verdict.LOGIC, None, None, [], [], dict(trace.provenance), coverage=coverage_of(trace))
+        _blame(report, "image processor", cause)
+        return report
+    dequantised = marked_on(reference)
+    if not trace.own_weights:
+        if quantised and not dequantised and has_other_matrices(reference, trace):
+            raise LabError("The trace does not hold the quantised weights. Record it with keep_weights=True.")
+        schemes = (trace.quantisation or dequantised or Declared()).modules
+        return judge_computation(reference, trace, schemes, partial(_judge, reference, trace))
+
+    declared = trace.quantisation or Declared()
+    is_declared = bool(quantised or declared.method)
+    soundness = judge_rounding(weights_of(reference), trace.own_weights, declared, stated)
+    if not soundness.rounded and (soundness.is_judged or not is_declared):  # the reference is no finer than they are
+        return _judge_with_own_weights(reference, trace, soundness, is_declared)
+    original = logprobs_of(reference, trace)
+    with holding(reference, trace.own_weights):
+        report = _judge_with_own_weights(reference, trace, soundness, is_declared)
+        add_soundness(report, soundness, (original, logprobs_of(reference, trace)), is_declared)
     return report

@@ -17,8 +17,7 @@ def _mostly_above(gaps: list[float], limit: float) -> bool:
     return sum(gap > limit for gap in gaps) > len(gaps) / 2
 
 
-def require_same_model(reference: Model, trace: Trace) -> list[WeightSample]:
-    """Returns the samples of the weights that it compared."""
+def require_same_architecture(reference: Model, trace: Trace) -> None:
     if not isinstance(trace, Trace):
         raise LabError(f"diagnose takes a Trace from record() or Trace.load(), not {type(trace).__name__}.")
     if not isinstance(reference, nn.Module) or not hasattr(reference, "get_input_embeddings"):
@@ -32,12 +31,24 @@ def require_same_model(reference: Model, trace: Trace) -> list[WeightSample]:
             )
     if trace.input_ids.max() >= len(embedding):
         raise LabError("The trace is from another model: it has tokens beyond the reference's vocabulary.")
+
+
+def has_other_matrices(reference: Model, trace: Trace) -> bool:
+    return any(sample.is_matrix and sample.gap > t.ROUNDED_WEIGHTS for sample in weight_samples(reference, trace))
+
+
+def require_same_weights(reference: Model, trace: Trace) -> list[WeightSample]:
+    """Returns the samples of the weights that it compared."""
+    embedding = reference.get_input_embeddings().weight
     samples = weight_samples(reference, trace)
     gaps = [sample.gap for sample in samples if sample.is_matrix]
     if _mostly_above(gaps, t.OTHER_WEIGHTS):
         if trace.pairing == Pairing.BY_ROLE:  # an engine's trace samples the embedding alone, and it may misload that
             return samples
-        raise LabError("The trace is from another model: the architecture is the reference's, but the weights are not.")
+        raise LabError(
+            "The trace is from another model: the architecture is the reference's, but the weights are not. "
+            "If they are quantised, record it with keep_weights=True."
+        )
     is_coarser = torch.finfo(embedding.dtype).eps > torch.finfo(trace.dtype).eps
     if is_coarser and _mostly_above(gaps, t.ROUNDED_WEIGHTS):
         raise LabError(

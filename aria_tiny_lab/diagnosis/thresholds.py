@@ -79,3 +79,23 @@ SCALE_FIT_SHARE = 0.05  # of the error: the search for a softmax scale is only s
 MOST_LATER_TOKENS = 0.6
 NEARLY_ALL_TOKENS = 0.8
 MOST_DECODED_TOKENS = 0.5
+
+# Are quantised weights a sound rounding of the originals? benchmarks/quantisation.py measures these. The *expected*
+# error is that of rounding the original to nearest on the same grid, and a *step* is the distance between two levels.
+UNRELATED_WEIGHTS = 0.7  # relative distance: two random matrices are 1.41 apart
+NEAREST_STEPS = 0.65  # a model was rounded to nearest if its typical matrix has no value further off than this,
+STRAY_STEPS = 1.0  # and then no value of any may be further off than this
+CALIBRATED_ERROR = 3.0  # times the expected: GPTQ moves weights on purpose
+CALIBRATED_ROW_ERROR = 5.0  # the same, for the worst row
+SYSTEMATIC_ERROR = 0.6  # times the expected: the part that a gain and an offset in each block explain, beyond chance
+NEAREST_SYSTEMATIC_ERROR = 0.3  # the same, in a model that was rounded to nearest
+BLOCK_AT_FAULT = 1.5  # times its expected error: causes are fitted to such blocks alone
+EXCESS_LEFT = 0.3  # a cause leaves at most this share of the squared error beyond the expected
+SAME_SCALES = 0.3  # what other scales leave of the blocks' gains, as a share of their logarithms
+SAME_RANGE = 0.02  # relative: two matrices with the same largest magnitude have the same scale
+MOVED_COLUMN = 0.6  # correlation with the original's column that it holds instead
+SMOOTHING_HELPS = 0.8  # channels count as rescaled if undoing that leaves no more than this share of the error
+
+# So near the middle of two levels, float32 arithmetic may round an input either way.
+RECORDED_INPUT_TIE = 2.0**-21  # of the value
+COMPUTED_INPUT_TIE = 2.0**-19  # of the value and its token's rms together

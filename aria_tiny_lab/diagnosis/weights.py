@@ -34,8 +34,9 @@ class WeightSample:
 
     def _factor(self) -> float | None:
         """If the candidate's values are one multiple of the reference's."""
-        factor = (self.candidate * self.reference).sum() / self.reference.square().sum()
-        left = (self.candidate - factor * self.reference).norm() / self.reference.norm()
+        candidate, reference = self.candidate.double(), self.reference.double()
+        factor = (candidate * reference).sum() / reference.square().sum()
+        left = (candidate - factor * reference).norm() / reference.norm()
         return factor.item() if left <= min(self.eps, t.FIT_MAX_SHARE * self.gap) else None
 
     def _is_a_rounding(self) -> bool:

@@ -13,8 +13,10 @@ from safetensors import SafetensorError, safe_open
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models import hub
 from aria_tiny_lab.models.built_in import BUILT_IN
+from aria_tiny_lab.models.dequantised import Dequantised, plain_config
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.quirks import loading_options
+from aria_tiny_lab.quantisation.declared import settings_of
 
 # transformers' objects, whose attributes depend on the architecture.
 Config = Any
@@ -97,17 +99,25 @@ class Checkpoint:
         return torch.float32 if device == "cpu" else self.config.dtype or self.text_config.dtype or torch.float32
 
     def load(self, dtype: torch.dtype = torch.float32, **options: object) -> Model:
-        """The model in transformers."""
+        """The model in transformers. Quantised weights are dequantised."""
         loader = model_class(self.config)
         options |= loading_options(self.config.model_type, self.shapes)
         options |= dict(use_safetensors=True, trust_remote_code=False, ignore_mismatched_sizes=True)
+        source: Path | None = self.folder
+        plain = None
+        if settings_of(self.config):
+            plain = Dequantised(self.config, hub.weight_files(self.folder), dtype)
+            options |= dict(config=plain_config(self.config), state_dict=plain.tensors)
+            source, dtype = None, plain.dtype
         try:
             with quiet_transformers():  # what its load report warns of is an error below
-                model, info = loader.from_pretrained(self.folder, dtype=dtype, output_loading_info=True, **options)
+                model, info = loader.from_pretrained(source, dtype=dtype, output_loading_info=True, **options)
         except Exception as error:
             raise LabError(f"transformers cannot load {self.name}: {one_line(error)}") from error
         if bad := sorted(info["missing_keys"]) + sorted(key for key, *_ in info["mismatched_keys"]):
             raise LabError(f"{self.name} is damaged: {len(bad)} weights are missing or misshapen, such as {bad[0]}.")
+        if plain:
+            plain.declared(model).mark(model)
         return model.eval()
 
 

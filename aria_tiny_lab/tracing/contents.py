@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.models.checkpoint import Config
+from aria_tiny_lab.quantisation.declared import Declared
 from aria_tiny_lab.tracing.rows import Key, Request, Rows
 from aria_tiny_lab.tracing.sites import Pairing, Site
 
@@ -54,6 +55,8 @@ class Contents:
     run: dict[str, Any] | None = None  # an engine's RunConfig
     attachments: dict[str, Tensor] = field(default_factory=dict)  # inputs and values that are not tokens
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # peft's config of each; its weights are attached
+    own_weights: dict[str, Tensor] = field(default_factory=dict)  # all those of a quantised model, dequantised
+    quantisation: Declared | None = None
 
     def as_batch(self, key: Key) -> tuple[Tensor, Tensor | None]:
         """Rank 0's value as [batch, tokens, ...], and which of those places have a row (None: all)."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.quantisation.live import OwnWeights, is_plain, is_quantised, own_weights
 from aria_tiny_lab.tracing.contents import Weight, identity, sample
 from aria_tiny_lab.tracing.decoding import Decoding, Tokens
 from aria_tiny_lab.tracing.hooks import evaluating, watching
@@ -18,6 +19,8 @@ from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, copy_of, tags
 from aria_tiny_lab.tracing.sites import Pairing, Site, sites_by_name
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.versions import provenance
+
+_MOST_KEPT_BYTES = 4 * 2**30
 
 
 class _Copy(NamedTuple):
@@ -90,13 +93,30 @@ class _Recorder:
         return rows
 
 
-def _weights(model: Model) -> dict[str, Weight]:
+def _weights(model: Model, dequantised: dict[str, Tensor]) -> dict[str, Weight]:
     weights = {}
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
-        if tensor.is_floating_point():
+        if is_plain(tensor):
             is_learned = isinstance(tensor, torch.nn.Parameter)
             weights[name] = Weight(dtype_name(tensor.dtype), sample(tensor) if is_learned else None)
-    return weights
+    return weights | {name: Weight(dtype_name(tensor.dtype), sample(tensor)) for name, tensor in dequantised.items()}
+
+
+def _own_weights(model: Model, rows: dict[Key, list[Rows]], keep: bool | None) -> OwnWeights | None:
+    if not keep and not is_quantised(model):
+        return None
+    widths = {key.label: shards[0].values.shape[-1] for key, shards in rows.items() if key.part == "in"}
+    with evaluating(model):
+        return own_weights(model, widths)
+
+
+def _copies(weights: dict[str, Tensor], keep: bool | None) -> dict[str, Tensor]:
+    """Tied weights share one."""
+    distinct = {(tensor.data_ptr(), tensor.shape): tensor for tensor in weights.values()}
+    if keep is False or (keep is None and sum(tensor.nbytes for tensor in distinct.values()) > _MOST_KEPT_BYTES):
+        return {}
+    copies = {place: copy_of(tensor).contiguous() for place, tensor in distinct.items()}
+    return {name: copies[tensor.data_ptr(), tensor.shape] for name, tensor in weights.items()}
 
 
 def record(
@@ -106,11 +126,15 @@ def record(
     attention_mask: Tokens | None = None,
     decode_steps: int = 0,
     decode_tokens: Tokens | None = None,
+    keep_weights: bool | None = None,
 ) -> Trace:
     """Run a transformers causal LM on `input_ids` ([batch, tokens]) and record every module.
 
     With `decode_steps`, it then decodes that many greedy tokens from its cache. With `decode_tokens` ([batch, steps]),
     it is fed those, one step at a time, so that two models' traces can be compared. The model is left as it was found.
+
+    A quantised model's exact reference is its own weights, so the trace keeps them, dequantised, if they fit in 4 GiB.
+    `keep_weights` decides that instead.
     """
     decoding = Decoding(model, input_ids, attention_mask, decode_steps, decode_tokens)
     sites, recorder, step_lengths = sites_by_name(model), _Recorder(), []
@@ -122,6 +146,8 @@ def record(
     # Under autocast the weights stay wide and the arithmetic does not.
     dtype = min(model.get_input_embeddings().weight.dtype, logits.dtype, key=lambda each: each.itemsize)
     batch, device, which = len(decoding.ids), device_name(decoding.ids.device.type), identity(model.config)
+    rows = recorder.rows(batch, step_lengths)
+    own = _own_weights(model, rows, keep_weights)
     return Trace(
         input_ids=decoding.ids.to("cpu", copy=True),
         attention_mask=decoding.mask.to("cpu", copy=True),
@@ -131,7 +157,9 @@ def record(
         requests=[Request(step_lengths[0])] * batch,
         pairing=Pairing.BY_NAME,
         sites=sites,
-        rows=recorder.rows(batch, step_lengths),
-        weights=_weights(model),
+        rows=rows,
+        weights=_weights(model, own.tensors if own else {}),
+        own_weights=_copies(own.tensors, keep_weights) if own else {},
+        quantisation=own.declared if own else None,
         uneven=recorder.uneven,
     )

@@ -14,6 +14,7 @@ from torch import Tensor
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import atomic_path
+from aria_tiny_lab.quantisation.declared import Declared
 from aria_tiny_lab.tracing import format_1
 from aria_tiny_lab.tracing.contents import Contents, Weight
 from aria_tiny_lab.tracing.rows import Key, Request, Rows
@@ -66,6 +67,10 @@ def _encode(trace: Contents) -> tuple[Header, dict[str, Tensor]]:
         "weights": {name: vars(weight) for name, weight in trace.weights.items()},
         "attachments": {name: tensors.add(f"attached {name}", tensor) for name, tensor in trace.attachments.items()},
     }
+    if trace.own_weights:
+        header["own_weights"] = {name: tensors.add(f"weight {name}", each) for name, each in trace.own_weights.items()}
+    if trace.quantisation:
+        header["quantisation"] = asdict(trace.quantisation)
     tokens = {"input_ids": trace.input_ids.contiguous(), "attention_mask": trace.attention_mask.contiguous()}
     return header, tokens | tensors.stored
 
@@ -97,6 +102,8 @@ def _decode(header: Header, tensors: dict[str, Tensor]) -> Contents:
         run=header["run"],
         adapters=header.get("adapters", {}),
         attachments={name: tensors[stored] for name, stored in header["attachments"].items()},
+        own_weights={name: tensors[stored] for name, stored in header.get("own_weights", {}).items()},
+        quantisation=Declared.from_json(header["quantisation"]) if "quantisation" in header else None,
     )
 
 

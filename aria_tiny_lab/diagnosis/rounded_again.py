@@ -1,0 +1,77 @@
+"""The weights that vLLM itself rounds to fp8 as it loads them. Its products take one scale for each fused layer.
+
+So it rounds a file's q, k and v again, to the largest of their scales, and likewise gate and up. With
+`quantization="fp8"` it rounds the original weights, and each rank finds the scale of its own shard.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from aria_tiny_lab.diagnosis.rounded_inputs import expert_shards, labels_of
+from aria_tiny_lab.diagnosis.smoothing import Weights
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.quantisation.declared import FUSED_WITH, Scheme
+from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
+from aria_tiny_lab.tracing.rows import Key
+from aria_tiny_lab.tracing.sites import Pairing
+from aria_tiny_lab.tracing.trace import Trace
+
+_ROWS, _COLUMNS = -2, -1
+
+
+def _with_one_scale(parts: list[Tensor], on_load: bool) -> list[Tensor]:
+    """Each is [..., rows, columns]. Weights that were fp8 already pass through float16."""
+    largest = torch.stack([part.abs().amax((_ROWS, _COLUMNS), keepdim=True) for part in parts]).amax(0)
+    scale = (largest.float() / FP8_PER_TENSOR.largest_code).clamp_min(torch.finfo(torch.float32).tiny)
+    parts = [part.float() if on_load else part.half().float() for part in parts]
+    return [FP8_PER_TENSOR.nearest_code(part / scale) * scale for part in parts]
+
+
+def _by_rank(parts: list[Tensor], on_load: bool, ranks: int, axis: int) -> list[Tensor]:
+    shards = zip(*(part.tensor_split(ranks if on_load else 1, axis) for part in parts), strict=True)
+    rounded = [_with_one_scale(list(shard), on_load) for shard in shards]
+    return [torch.cat(part, axis) for part in zip(*rounded, strict=True)]
+
+
+def _experts(module: Model, on_load: bool, ranks: int) -> Iterator[tuple[str, Tensor]]:
+    if hasattr(module, "gate_up_proj"):
+        gate_and_up = list(module.gate_up_proj.chunk(2, _ROWS))
+        yield "gate_up_proj", torch.cat(_by_rank(gate_and_up, on_load, ranks, _ROWS), _ROWS)
+    if on_load:
+        yield "down_proj", _by_rank([module.down_proj], on_load, ranks, _COLUMNS)[0]
+
+
+def _fused_layers(names: list[str]) -> list[list[str]]:
+    layers: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        parent, _, part = name.rpartition(".")
+        layers.setdefault((parent, FUSED_WITH.get(part, part)), []).append(name)
+    return list(layers.values())
+
+
+def _sharding(trace: Trace, label: str) -> tuple[int, int]:
+    """The ranks that share a linear layer, and the axis along which they do."""
+    inputs, outputs = (len(trace.rows.get(Key(label, 0, part), [])) for part in ("in", "out0"))
+    return (inputs, _COLUMNS) if inputs > 1 else (max(outputs, 1), _ROWS)
+
+
+@torch.no_grad()
+def rounded_again(reference: Model, trace: Trace, schemes: dict[str, Scheme]) -> Weights:
+    """Those of the reference's weights that the engine changes, as it changes them."""
+    if trace.pairing == Pairing.BY_NAME:
+        return {}
+    modules = dict(reference.named_modules())
+    names = [name for name, scheme in schemes.items() if scheme.weights == FP8_PER_TENSOR and name in modules]
+    labels, weights = labels_of(reference, trace, names), {}
+    for layer in _fused_layers(names):
+        first, on_load = layer[0], schemes[layer[0]].on_load
+        if first.endswith("experts"):
+            rounded = _experts(modules[first], on_load, expert_shards(trace))
+            weights |= {f"{first}.{part}": weight for part, weight in rounded}
+        elif on_load or len(layer) > 1:
+            originals = [modules[name].weight for name in layer]
+            parts = _by_rank(originals, on_load, *_sharding(trace, labels.get(first, "")))
+            weights |= {f"{name}.weight": part for name, part in zip(layer, parts, strict=True)}
+    return weights
