@@ -9,6 +9,7 @@ import os
 
 SWITCH = "ARIA_LAB_VLLM_CPU"
 KERNELS = "ARIA_LAB_KERNELS"  # "torch" or "triton"
+HOPPER = (9, 0)  # the capability that is claimed where a kernel's settings depend on one
 # vLLM and Triton read these as they are imported.
 ENVIRONMENT = {
     SWITCH: "1",

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from vllm import _custom_ops
 
-from aria_tiny_lab.vllm_engine.cpu import ledger, ops, quick, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import HOPPER, ledger, ops, quick, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
@@ -23,7 +23,6 @@ _UNUSED_ACTIVATIONS = "gelu_new gelu_fast gelu_quick mul_and_silu fatrelu_and_mu
 # These assert that a tensor is on a GPU, and then launch a Triton kernel.
 _ASSERT_CUDA = ("mamba.ops.scatter_states", "mamba.ops.gather_initial_states", "worker.mamba_utils")
 _DELTA_RULE = (".fla.ops.chunk", ".flash_linear_attention.ops.chunk")
-_HOPPER = (9, 0)  # the capability that is claimed where a kernel's settings depend on one
 _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
     "distributed.device_communicators.shm_broadcast",
@@ -180,7 +179,7 @@ def after_loading(runner: Vllm) -> None:
 def _answer_for_a_gpu() -> None:
     cuda: Vllm = torch.cuda
     accelerator: Vllm = torch.accelerator
-    cuda.get_device_capability = lambda device=None: _HOPPER
+    cuda.get_device_capability = lambda device=None: HOPPER
     cuda.device = cuda.stream = accelerator.device_index = nullcontext
     tensor: Vllm = torch.Tensor
     tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals["__name__"].endswith(_ASSERT_CUDA))

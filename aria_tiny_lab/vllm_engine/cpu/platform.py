@@ -5,20 +5,27 @@ import sys
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
-from vllm.platforms.interface import Platform
+from vllm.platforms.interface import DeviceCapability, Platform
 
-from aria_tiny_lab.vllm_engine.cpu import interpreter
+from aria_tiny_lab.vllm_engine.cpu import HOPPER, interpreter
 
 Vllm = Any
-_LAYERS = "vllm.model_executor.layers."
+_LAYERS, _KERNELS = "vllm.model_executor.layers.", "vllm.model_executor.kernels.linear."
 # These modules have a second implementation for CPUs, and must take the one for GPUs.
 _NOT_A_CPU_FOR = (
     *(_LAYERS + name for name in ("fused_moe", "mamba", "fla", "attention.mla_attention")),
+    _LAYERS + "quantization.utils.marlin_utils",
     "vllm.third_party.flash_linear_attention",
     "vllm.v1.attention.ops",
 )
 # And these offer their Triton kernels only to a GPU.
-_A_GPU_FOR = tuple(_LAYERS + name for name in ("fused_moe.experts.triton_moe", "fused_moe.fused_moe", "mamba"))
+_A_GPU_FOR = (
+    *(_LAYERS + name for name in ("fused_moe.experts.triton_moe", "fused_moe.fused_moe", "mamba")),
+    _KERNELS + "scaled_mm.triton",
+)
+# These take a quantised layer only on NVIDIA's, or only on a recent one.
+_CUDA_FOR = (_LAYERS + "fused_moe.experts.triton_moe", _KERNELS + "mixed_precision.triton_w4a16")
+_HOPPER_FOR = (_LAYERS + "quantization.moe_wna16", _LAYERS + "quantization.utils.marlin_utils")
 # vLLM's CPU build changes these for kernels that do not run here.
 _KEPT_SETTINGS = {
     "cache_config": ("block_size", "enable_prefix_caching", "mamba_ssm_cache_dtype"),
@@ -41,6 +48,28 @@ class EagerCpuPlatform(CpuPlatform):
 
     def is_cuda_alike(self) -> bool:
         return _is_asked_by(_A_GPU_FOR)
+
+    def is_cuda(self) -> bool:
+        return _is_asked_by(_CUDA_FOR)
+
+    @classmethod
+    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability | None:
+        return DeviceCapability(*HOPPER) if _is_asked_by(_HOPPER_FOR) else None
+
+    @classmethod
+    def has_device_capability(cls, capability: object, device_id: int = 0) -> bool:
+        return _is_asked_by(_CUDA_FOR)
+
+    @classmethod
+    def supports_fp8(cls) -> bool:
+        return _is_asked_by(_CUDA_FOR)
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        """vLLM asks this of a quantised model alone, and before it checks the dtype."""
+        from aria_tiny_lab.vllm_engine.cpu import quantised
+
+        quantised.install()
 
     @classmethod
     def import_kernels(cls) -> None:
