@@ -22,13 +22,13 @@ def options_of(given: Namespace) -> Options:
     engine_args = dict(given.engine_arg or ())
     require_usable(engine_args)
     run = given.model, given.tp, given.dtype, given.tiny, engine_args, given.workload or ()
-    return Options(*run, given.vllm, given.python, given.kernels, given.ep, given.pp, given.lora)
+    return Options(*run, given.vllm, given.python, given.kernels, given.ep, given.pp, given.lora, given.original)
 
 
 @contextmanager
 def _starting(options: Options) -> Iterator[None]:
     """Options that the model's config may rule out must pass first."""
-    if options.ep or options.pp > 1 or options.engine_args or {"image", "lora"} & set(options.asked):
+    if options.original or options.ep or options.pp > 1 or options.engine_args or {"image", "lora"} & set(options.asked):
         yield
         return
     with importing_early(options.vllm, options.python):
@@ -61,7 +61,7 @@ def record(given: Namespace) -> Result:
 def diagnose(given: Namespace) -> Result:
     from aria_tiny_lab.runs.split import diagnose_file
 
-    return result_of(diagnose_file(given.model, given.trace), bool(given.out))
+    return result_of(diagnose_file(given.model, given.trace, given.original, given.quantised), bool(given.out))
 
 
 def _conclusion(found: "Bisection") -> str:

@@ -12,6 +12,7 @@ from aria_tiny_lab.files import read_text
 from aria_tiny_lab.runs.options import KERNELS, WORKLOADS
 
 _MODEL = "tiny-aria, tiny-mixtral, a hub id or a folder"
+_ORIGINAL = "the model that a quantised one was made from, to judge its rounding too"
 _TEXT_BYTES = 2**20
 
 
@@ -64,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, about: str, engine: bool = False) -> Callable[..., object]:
         """`module` holds a function of the command's name."""
         sub = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
-        sub.set_defaults(module=module)
+        sub.set_defaults(module=module, original=None)
         sub.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         sub.add_argument("--out", type=Path, metavar="DIR", help="also save the data and figures there")
         if engine:
@@ -106,6 +107,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("model", metavar="MODEL", help=_MODEL)
     _add_check_options(add)
+    add("--original", metavar="MODEL", help=_ORIGINAL)
 
     add = command("bisect", "checking", "find the release of vLLM in which a model's verdict changed", engine=True)
     add("model", metavar="MODEL", help=_MODEL)
@@ -120,6 +122,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("diagnose", "checking", "judge a saved trace against transformers, a layer at a time")
     add("model", metavar="MODEL", help=_MODEL)
     add("trace", type=Path, metavar="TRACE", help="the file that `record` wrote")
+    add("--original", metavar="MODEL", help=_ORIGINAL)
+    add("--quantised", action="store_true", help="the trace is of MODEL with its weights quantised on purpose")
 
     add = command("compare", "judging", "judge two servers, or two saved replies, by their logprobs")
     add("a", metavar="A", help="the reference: http://host:port, or a JSON or JSON Lines file")

@@ -20,6 +20,7 @@ from aria_tiny_lab.diagnosis.judge import Judge
 from aria_tiny_lab.diagnosis.quantised import add_soundness, holding, judge_computation, logprobs_of, weights_of
 from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.diagnosis.rounded_again import schemes_on_load
 from aria_tiny_lab.diagnosis.rounded_weights import Soundness, judge_rounding, module_of
 from aria_tiny_lab.diagnosis.same_model import has_other_matrices, require_same_architecture, require_same_weights
 from aria_tiny_lab.diagnosis.schedule import NO_ROWS, coverage_of, wrong_sample
@@ -184,7 +185,7 @@ def diagnose(reference: Model, trace: Trace, *, quantised: bool | str = False) -
     if not trace.own_weights:
         if quantised and not dequantised and has_other_matrices(reference, trace):
             raise LabError("The trace does not hold the quantised weights. Record it with keep_weights=True.")
-        schemes = (trace.quantisation or dequantised or Declared()).modules
+        schemes = (trace.quantisation or dequantised or Declared()).modules or schemes_on_load(reference, trace)
         return judge_computation(reference, trace, schemes, partial(_judge, reference, trace))
 
     declared = trace.quantisation or Declared()

@@ -4,7 +4,9 @@ So it rounds a file's q, k and v again, to the largest of their scales, and like
 `quantization="fp8"` it rounds the original weights, and each rank finds the scale of its own shard.
 """
 
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,13 +14,30 @@ from torch import Tensor
 from aria_tiny_lab.diagnosis.rounded_inputs import expert_shards, labels_of
 from aria_tiny_lab.diagnosis.smoothing import Weights
 from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.quantisation.declared import FUSED_WITH, Scheme
+from aria_tiny_lab.models.parts import layer_list
+from aria_tiny_lab.quantisation.declared import FUSED_WITH, Scheme, for_experts, usual_scheme
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Pairing
 from aria_tiny_lab.tracing.trace import Trace
 
 _ROWS, _COLUMNS = -2, -1
+_ROUTER = re.compile(r"(\.|_)(gate|router)(\.|$)")
+
+
+def schemes_on_load(reference: Model, trace: Trace) -> dict[str, Scheme]:
+    """Of an unquantised checkpoint: every matrix of the layers but the routers', if the engine was told to round."""
+    if (trace.run or {}).get("engine_args", {}).get("quantization") != "fp8":
+        return {}
+    scheme, schemes = replace(usual_scheme({"quant_method": "fp8"}), on_load=True), {}
+    path, layers = layer_list(reference)
+    for name, module in layers.named_modules(prefix=path):
+        weight = getattr(module, "weight", None)
+        if name.endswith(".experts"):
+            schemes[name] = for_experts("fp8", scheme)
+        elif isinstance(weight, Tensor) and weight.dim() == 2 and not _ROUTER.search(name):
+            schemes[name] = scheme
+    return schemes
 
 
 def _with_one_scale(parts: list[Tensor], on_load: bool) -> list[Tensor]:

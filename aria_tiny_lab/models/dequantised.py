@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.quantisation.declared import FUSED_WITH, Declared, Scheme, method_of, settings_of
+from aria_tiny_lab.quantisation.declared import FUSED_WITH, Declared, Scheme, for_experts, method_of, settings_of
 from aria_tiny_lab.quantisation.formats import format_of
 from aria_tiny_lab.quantisation.formats.base import Format, Stored, Unsupported
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
@@ -105,4 +105,5 @@ class Dequantised:
         names = [name for name, _ in model.named_modules()]
         names += [f"{name}.down_proj" for name in names if name.endswith(".experts")]
         modules = {name: by_place[_place(name)] for name in names if _place(name) in by_place}
+        modules |= {name: for_experts(self.method, scheme) for name, scheme in modules.items() if ".experts" in name}
         return Declared(self.method, self.layout.usual, modules)

@@ -43,7 +43,7 @@ _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers", "full_attn_idxs", "hybrid_lay
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank", "_ff_dim")
 _DERIVED = ("attention_hidden_size", "attention_head_dim", "kv_channels", "num_query_groups")  # from other sizes
 _FEW = {"zero_expert_num": 4, "num_layers": _MIN_LAYERS, "index_n_heads": 16}
-_DROPPED = {"quantization_config": "quantisation", "num_nextn_predict_layers": "multi-token prediction layers"}
+_DROPPED = {"num_nextn_predict_layers": "multi-token prediction layers"}
 
 
 def _setting(fields: Fields, *spellings: str) -> int:
@@ -183,7 +183,7 @@ def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> F
 
 def _drop_features(saved: Fields) -> list[str]:
     dropped = [feature for name, feature in _DROPPED.items() if saved.get(name)]
-    saved.pop("quantization_config", None)
+    saved.pop("quantization_config", None)  # the weights are made first, and quantised afterwards
     saved |= {name: 0 for name in _DROPPED if name in saved}
     return dropped
 

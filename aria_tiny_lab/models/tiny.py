@@ -12,6 +12,9 @@ from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.quirks import keep_published_names
 from aria_tiny_lab.models.shrink import Fields, parameter_count, shrink
 from aria_tiny_lab.models.tiny_processor import family, write_processor
+from aria_tiny_lab.models.tiny_quantised import quantise_file
+from aria_tiny_lab.quantisation.declared import settings_of
+from aria_tiny_lab.quantisation.formats.base import Unsupported
 
 SEED = 0
 _MAX_PARAMETERS = 400_000_000
@@ -74,5 +77,11 @@ def tiny_checkpoint(
         model.save_pretrained(folder)
     except Exception as error:
         raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
+    if settings := settings_of(checkpoint.config):
+        try:
+            fields["quantization_config"], changed = quantise_file(folder / "model.safetensors", settings, tp)
+            dropped += changed
+        except Unsupported as error:
+            dropped.append(f"the checkpoint's own quantisation (the lab cannot write {error.feature})")
     _written(fields, folder)  # saving dropped the fields that only vLLM reads
     return Checkpoint(checkpoint.name, folder, tiny_seed=SEED), dropped

@@ -87,6 +87,13 @@ def _fp8_scheme(settings: Settings) -> Scheme:
     return Scheme(FP8_PER_TENSOR, Grid("e4m3", 8, PER_ROW))
 
 
+def for_experts(method: str, scheme: Scheme) -> Scheme:
+    """Under fp8's one scale to a matrix, vLLM gives its routed experts one input scale for a whole step."""
+    if method == "fp8" and scheme.weights == FP8_PER_TENSOR:
+        return replace(scheme, inputs=FP8_PER_TENSOR)
+    return scheme
+
+
 def usual_scheme(settings: Settings) -> Scheme:
     """That of the config's first group of modules. It is empty for a method that the lab does not know."""
     method = method_of(settings)

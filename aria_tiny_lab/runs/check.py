@@ -16,6 +16,7 @@ from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.bug_report import bug_report
 from aria_tiny_lab.runs.loop import judge_workloads, load_reference
 from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.runs.quantised import add_original
 from aria_tiny_lab.runs.setup import engine_for, set_up
 from aria_tiny_lab.runs.split import save_recording
 from aria_tiny_lab.runs.starts import Recording
@@ -53,7 +54,10 @@ def check_in(
                 report.trigger = search.run()
             report.notes += search.notes
             played, about["verdict_at_tp_1"] = search.played, search.verdict_at_tp_1
-        scope.add_scope(report, scope.account_of(setup, recording), about, next(iter(recording.traces.values())))
+        simplest = next(iter(recording.traces.values()))
+        if not options.tiny:
+            add_original(report, reference(), options.original, simplest)
+        scope.add_scope(report, scope.account_of(setup, recording), about, simplest)
         report.markdown = bug_report(report, setup.material, *played)
     return report
 
@@ -72,6 +76,7 @@ def check(
     ep: bool = False,
     pp: int = 1,
     lora: str | Path | None = None,
+    original: str | Path | None = None,
     find_trigger: bool = True,
     keep_trace: str | Path | None = None,
 ) -> Report:
@@ -81,10 +86,11 @@ def check(
     fetched, and a shrunken model with random weights is checked. `engine_args` go to `vllm.LLM`. `workloads` are
     names; by default, all that can run. `vllm` names a release to fetch, and `python` another interpreter. With
     `kernels="triton"` a CPU interprets vLLM's own kernels. `ep` and `pp` add expert and pipeline parallelism, and
-    `lora` is an adapter's folder. `keep_trace` is a file to save the trace in.
+    `lora` is an adapter's folder. `original` is the model that a quantised one was made from. `keep_trace` is a file
+    to save the trace in.
     """
     names = [workloads] if isinstance(workloads, str) else workloads or ()
-    options = Options(model, tp, dtype, tiny, engine_args or {}, names, vllm, python, kernels, ep, pp, lora)
+    options = Options(model, tp, dtype, tiny, engine_args or {}, names, vllm, python, kernels, ep, pp, lora, original)
     if keep_trace:
         require_file_writable(Path(keep_trace))
     with engine_for(options) as engine:

@@ -41,6 +41,7 @@ class Options:
     ep: bool = False
     pp: int = 1
     lora: str | Path | None = None
+    original: str | Path | None = None
 
     def __post_init__(self) -> None:
         if self.kernels not in KERNELS:
@@ -51,6 +52,8 @@ class Options:
             raise LabError("--ep shares the experts out among the TP ranks, so it needs --tp 2 or more.")
         if self.lora is not None and self.tiny:
             raise LabError("An adapter does not fit a shrunken model. Leave out --tiny, or --lora for random adapters.")
+        if self.original is not None and self.tiny:
+            raise LabError("A shrunken model's random weights have no original. Leave out --tiny or --original.")
         for name in self.asked:
             if name not in WORKLOADS:
                 raise LabError(f"Unknown workload {name!r}. Use one of {', '.join(WORKLOADS)}.")

@@ -11,6 +11,7 @@ from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.runs.loop import is_fallback
+from aria_tiny_lab.runs.quantised import quantisation_notes
 from aria_tiny_lab.runs.setup import Setup
 from aria_tiny_lab.runs.starts import Recording, first_line
 from aria_tiny_lab.tracing.merge import ran_in
@@ -46,7 +47,9 @@ def _not_run(setup: Setup, traces: Iterable[Trace]) -> list[str]:
     longest = max(trace.input_ids.shape[1] for trace in traces)
     beyond = [f"{name} is {at}" for name, at in lengths.thresholds(setup.material.fields).items() if at >= longest]
     left_out.append(f"positions past {longest}" + (f" ({', '.join(beyond)})" if beyond else ""))
-    return [*left_out, "quantisation", "compiled graphs"]
+    if not quantisation_notes(setup.config):
+        left_out.append("quantisation")
+    return [*left_out, "compiled graphs"]
 
 
 def account_of(setup: Setup, recording: Recording) -> dict[str, object]:
@@ -56,7 +59,7 @@ def account_of(setup: Setup, recording: Recording) -> dict[str, object]:
         "skipped": recording.skipped,
         "crashed": {name: first_line(error) for name, error in recording.crashed.items()},
         "not_exercised": _not_run(setup, recording.traces.values()),
-        "notes": setup.engine.notes,
+        "notes": [*quantisation_notes(setup.config), *setup.engine.notes],
     }
 
 

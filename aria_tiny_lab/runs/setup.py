@@ -18,6 +18,7 @@ from aria_tiny_lab.processes.capacity import dividing_sizes, require_division, r
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.runs.material import LONG_BY_DEFAULT, Material
 from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.runs.quantised import require_reference
 from aria_tiny_lab.runs.starts import Recorder, Recording, group_by_start
 from aria_tiny_lab.runs.workloads import MAX_TOKENS
 from aria_tiny_lab.vllm_engine import arguments, launcher
@@ -77,6 +78,7 @@ def require_possible(options: Options) -> Checkpoint:
         raise LabError(f"{checkpoint.name} has {text.num_hidden_layers} layers, too few for {options.pp} stages.")
     if "image" in options.asked and not sees_images(checkpoint.config):
         raise LabError(f"The workload image cannot run: {checkpoint.name} has no vision tower.")
+    require_reference(checkpoint, options)
     return checkpoint
 
 
@@ -86,8 +88,6 @@ def _with_weights(config: RunConfig, tiny: bool, folder: Path) -> tuple[Checkpoi
         folder.mkdir()
         small, dropped = tiny_checkpoint(checkpoint, config.tp, folder, least_layers=config.pp)
         return small, [_STAND_IN, *dropped]
-    if getattr(checkpoint.config, "quantization_config", None):
-        raise LabError(f"{checkpoint.name} is quantised, so it has no exact reference. Check its code with --tiny.")
     weights = parameter_count(checkpoint.config) * config.dtype.itemsize
     require_memory(checkpoint.name, config.ranks, config.device, weights, 0, "Check its code with --tiny.")
     return resolve(checkpoint.name), []

@@ -13,6 +13,7 @@ from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.loop import judge_workloads
 from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.runs.quantised import add_original, require_original
 from aria_tiny_lab.runs.setup import Setup, engine_for, set_up
 from aria_tiny_lab.runs.starts import Recording
 from aria_tiny_lab.tracing import rank_files
@@ -44,18 +45,27 @@ def record_to_file(options: Options, path: Path) -> Trace:
         return save_recording(setup, setup.record(), path)
 
 
-def diagnose_file(model: str | Path, path: Path) -> Report:
+def diagnose_file(model: str | Path, path: Path, original: str | Path | None = None, quantised: bool = False) -> Report:
     """A tiny model is made again, from its config and its seed."""
     trace = rank_files.load(path)
     run = trace.run or {}
+    is_tiny = run.get("tiny_seed") is not None
+    if original is not None:
+        Options(model, tiny=is_tiny, original=original)  # which refuses the two together
+        require_original(resolve(model, weights=False), original)
     with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
-        if run.get("tiny_seed") is None:
+        if not is_tiny:
             checkpoint = resolve(model)
         else:
             checkpoint, _ = tiny_checkpoint(resolve(model, weights=False), run["tp"], Path(folder), run.get("pp", 1))
         reference = load_mapped(checkpoint, trace.dtype)
-        if "check" not in run:
-            return diagnose(reference, trace)
-        report = judge_workloads(reference, by_workload(trace), run["check"]["asked"])
-    scope.add_scope(report, run["check"], trace.provenance, trace)
+        if "check" in run:
+            traces = by_workload(trace)
+            report, simplest = judge_workloads(reference, traces, run["check"]["asked"]), next(iter(traces.values()))
+        else:
+            report, simplest = diagnose(reference, trace, quantised=quantised), trace
+        if not is_tiny:
+            add_original(report, reference, original, simplest)
+    if "check" in run:
+        scope.add_scope(report, run["check"], trace.provenance, trace)
     return report

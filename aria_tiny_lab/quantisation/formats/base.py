@@ -16,6 +16,7 @@ WORD_BITS = 32
 
 class Unsupported(LabError):
     def __init__(self, feature: str) -> None:
+        self.feature = feature
         known = "fp8, GPTQ, AWQ, and compressed-tensors in int or fp8"
         advice = "--tiny checks its code without the quantisation."
         super().__init__(f"The lab cannot dequantise {feature}. It reads {known}. {advice}")

@@ -1,0 +1,58 @@
+"""What quantisation adds to a check: what it refuses, what it says of it, and the comparison with the original."""
+
+from pathlib import Path
+
+from aria_tiny_lab.diagnosis.quantised import add_soundness, logprobs_of, weights_of
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.diagnosis.rounded_weights import judge_rounding
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models.checkpoint import Checkpoint, Model, resolve
+from aria_tiny_lab.models.mapped import load_mapped
+from aria_tiny_lab.processes.run_config import RunConfig
+from aria_tiny_lab.quantisation.declared import marked_on, method_of, settings_of, usual_scheme
+from aria_tiny_lab.quantisation.formats import format_of
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.tracing.contents import identity
+from aria_tiny_lab.tracing.trace import Trace
+
+
+def require_original(checkpoint: Checkpoint, original: str | Path) -> None:
+    if not settings_of(checkpoint.config):
+        raise LabError(f"{checkpoint.name} is not a quantised checkpoint, so it has no original to be compared with.")
+    ours, theirs = identity(checkpoint.config), identity(resolve(original, weights=False).config)
+    for name in [name for name in ours if ours[name] != theirs.get(name)]:
+        raise LabError(f"{original} is not its original: {name} is {theirs.get(name)}, and not {ours[name]}.")
+
+
+def require_reference(checkpoint: Checkpoint, options: Options) -> None:
+    """Without an exact reference, sound quantisation would look like a fault."""
+    settings, on_load = settings_of(checkpoint.config), options.engine_args.get("quantization")
+    if settings and not options.tiny:
+        format_of(settings)
+    if not settings and on_load not in (None, "fp8"):
+        raise LabError(f"The lab cannot repeat quantization={on_load}. Use fp8, or a checkpoint that is quantised.")
+    if options.original is not None:
+        require_original(checkpoint, options.original)
+
+
+def quantisation_notes(config: RunConfig) -> list[str]:
+    """There are none if nothing is quantised."""
+    if settings := settings_of(config.checkpoint.config):
+        grid = usual_scheme(settings).weights
+        return [f"The weights are {grid} ({method_of(settings)}), and the reference has them dequantised."]
+    if config.engine_args.get("quantization"):
+        return ["vLLM rounds the weights to fp8 as it loads them, and so does the reference."]
+    return []
+
+
+def add_original(report: Report, reference: Model, original: str | Path | None, trace: Trace) -> None:
+    """Judge a quantised reference's own weights. Their cost is measured on the trace's tokens."""
+    declared = marked_on(reference)
+    if declared is None:
+        return
+    if original is None:
+        report.notes.append("Whether the weights are a sound rounding was not judged: that needs --original.")
+        return
+    model = load_mapped(resolve(original), reference.dtype)
+    soundness = judge_rounding(weights_of(model), weights_of(reference), declared)
+    add_soundness(report, soundness, (logprobs_of(model, trace), logprobs_of(reference, trace)), is_declared=True)
