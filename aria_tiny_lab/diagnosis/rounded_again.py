@@ -15,7 +15,7 @@ from aria_tiny_lab.diagnosis.rounded_inputs import expert_shards, labels_of
 from aria_tiny_lab.diagnosis.smoothing import Weights
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.models.parts import layer_list
-from aria_tiny_lab.quantisation.declared import FUSED_WITH, Scheme, for_experts, usual_scheme
+from aria_tiny_lab.quantisation.declared import Scheme, for_experts, fused_name, usual_scheme
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Pairing
@@ -63,10 +63,9 @@ def _experts(module: Model, on_load: bool, ranks: int) -> Iterator[tuple[str, Te
 
 
 def _fused_layers(names: list[str]) -> list[list[str]]:
-    layers: dict[tuple[str, str], list[str]] = {}
+    layers: dict[str, list[str]] = {}
     for name in names:
-        parent, _, part = name.rpartition(".")
-        layers.setdefault((parent, FUSED_WITH.get(part, part)), []).append(name)
+        layers.setdefault(fused_name(name), []).append(name)
     return list(layers.values())
 
 

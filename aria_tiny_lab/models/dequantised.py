@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.quantisation.declared import FUSED_WITH, Declared, Scheme, for_experts, method_of, settings_of
+from aria_tiny_lab.quantisation.declared import Declared, Scheme, for_experts, fused_name, method_of, settings_of
 from aria_tiny_lab.quantisation.formats import format_of
 from aria_tiny_lab.quantisation.formats.base import Format, Stored, Unsupported
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
@@ -65,8 +65,7 @@ def _place(name: str) -> str:
 
 
 def _fused_place(name: str) -> str:
-    parent, _, part = _place(name).rpartition(".")
-    return f"{parent}.{FUSED_WITH.get(part, part)}"
+    return fused_name(_place(name))
 
 
 class Dequantised:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from aria_tiny_lab.models.dequantised import TOWER
-from aria_tiny_lab.quantisation.declared import Scheme, Settings
+from aria_tiny_lab.quantisation.declared import Scheme, Settings, fused_name
 from aria_tiny_lab.quantisation.formats import format_of
 from aria_tiny_lab.quantisation.formats.base import Format, Stored, Unsupported
 from aria_tiny_lab.quantisation.grid import Blocks, Grid
@@ -64,12 +65,14 @@ def quantise_file(file: Path, settings: Settings, tp: int, spread: bool = True) 
     if smaller := _largest_group(tensors, _schemes(tensors, layout), tp):
         dropped.append(f"{layout.usual.weights} (groups of {smaller} ran, which the ranks can share)")
         layout = format_of(layout.with_groups(smaller))
+    # Matrices that read the same input were calibrated to the same range.
+    ranges: dict[str, Tensor] = defaultdict(lambda: _INPUT_RANGE * (1 + torch.rand(1, generator=draw)))
     for module, scheme in _schemes(tensors, layout).items():
         assert scheme.weights
         weight = tensors.pop(f"{module}.weight").float()
         stored = layout.write(_uneven(weight, scheme.weights, draw) if spread else weight, scheme.weights, module)
         if scheme.inputs and scheme.is_static:
-            stored["input_scale"] = _INPUT_RANGE * (1 + torch.rand(1, generator=draw)) / scheme.inputs.largest_code
+            stored["input_scale"] = ranges[fused_name(module)] / scheme.inputs.largest_code
         tensors |= {f"{module}.{part}": tensor.contiguous() for part, tensor in stored.items()}
     save_file(tensors, file, {"format": "pt"})
     return layout.settings, dropped

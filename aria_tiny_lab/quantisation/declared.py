@@ -6,7 +6,7 @@ from typing import Any
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR, PER_ROW, PER_TENSOR, Grid
 
 Settings = dict[str, Any]  # a quantization_config, or a part of one
-FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # in an engine
+_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 _ATTRIBUTE = "lab_quantisation"
 
 
@@ -36,6 +36,12 @@ class Declared:
     def mark(self, reference: object) -> None:
         """A dequantised reference carries this, as its config no longer does."""
         setattr(reference, _ATTRIBUTE, self)
+
+
+def fused_name(module: str) -> str:
+    """That of the first of the matrices that an engine fuses this one with."""
+    parent, _, part = module.rpartition(".")
+    return f"{parent}.{_FUSED_WITH.get(part, part)}"
 
 
 def marked_on(reference: object) -> Declared | None:

@@ -68,8 +68,8 @@ def test_schemes_reach_the_modules_that_transformers_renames(tmp_path):
     assert {f"{layer}.mlp.experts", f"{layer}.mlp.experts.down_proj"} < schemes.keys()
     assert not {f"{layer}.mlp.gate", "lm_head"} & schemes.keys()
     stored = load_file(tmp_path / "model.safetensors")
-    largest = max(stored[f"{layer}.self_attn.{part}_proj.input_scale"].item() for part in "qkv")
-    assert schemes[f"{layer}.self_attn.k_proj"].input_scale == largest
+    scales = [scale.item() for name, scale in stored.items() if layer in name and name.endswith("w2.input_scale")]
+    assert schemes[f"{layer}.mlp.experts.down_proj"].input_scale == max(scales) > min(scales)
 
 
 def test_a_dequantised_checkpoint_declares_itself(tmp_path):

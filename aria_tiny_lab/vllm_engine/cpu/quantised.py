@@ -21,6 +21,7 @@ from vllm.platforms.interface import PlatformEnum
 from aria_tiny_lab.vllm_engine.cpu import ledger, quantised_ops, wants_triton
 
 Vllm = Any  # one of vLLM's objects
+Product = Callable[..., Tensor]
 _POSSIBLE = (True, None)  # a kernel's answer, with no reason against
 _ONLY_16_BITS = {"fp8": "Fp8Config", "auto_gptq": "AutoGPTQConfig", "auto_awq": "AutoAWQConfig"}
 
@@ -37,16 +38,15 @@ def _replace(module: Vllm, name: str, value: object) -> None:
             setattr(other, name, value)
 
 
-def _quick_or_own(module: Vllm, name: str, stand_in: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """That function of the module launches a Triton kernel."""
-    own, quick = getattr(module, name), ledger.stand_in(name, stand_in)
+def _quick_or_own(own: Product, stand_in: Product, name: str | None = None) -> Product:
+    """`own` launches a Triton kernel."""
+    quick = ledger.stand_in(name or own.__name__, stand_in)
 
     def either(*args: object, **kwargs: object) -> Tensor:
         if wants_triton():
             return own(*args, **kwargs)
         return quick(**inspect.signature(own).bind(*args, **kwargs).arguments)
 
-    _replace(module, name, either)
     return either
 
 
@@ -135,10 +135,12 @@ def _install_stand_ins() -> None:
     for cast in quantised_ops.CASTS:
         setattr(torch.ops._C, cast.__name__, ledger.stand_in(cast.__name__, cast))
     scaled = _module("layers.quantization.compressed_tensors.triton_scaled_mm")
-    product = _quick_or_own(scaled, "triton_scaled_mm", quantised_ops.scaled_product)
-    _custom_ops.cutlass_scaled_mm = product  # as vLLM does itself, for shapes that CUTLASS refuses
+    # vLLM itself gives this kernel the shapes that CUTLASS refuses.
+    _custom_ops.cutlass_scaled_mm = _quick_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product, "cutlass_scaled_mm")
+    _replace(scaled, "triton_scaled_mm", _quick_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product))
     blocks = _module("layers.quantization.utils.fp8_utils")
-    _quick_or_own(blocks, "w8a8_triton_block_scaled_mm", quantised_ops.block_scaled_product)
+    product = _quick_or_own(blocks.w8a8_triton_block_scaled_mm, quantised_ops.block_scaled_product)
+    _replace(blocks, "w8a8_triton_block_scaled_mm", product)
 
 
 def _allow_float32() -> None:
