@@ -32,6 +32,7 @@ _COMPUTES = {
     Verdict.NOISE: "The candidate computes what its quantised weights say.",
     Verdict.INCONCLUSIVE: "Whether the candidate computes what its quantised weights say is not settled.",
 }
+_EXPERTS = ".experts"
 _LISTED = 3  # further modules that are out of line
 
 
@@ -59,6 +60,14 @@ def _is_in_every_layer(report: Report, reference: Model) -> bool:
     return faulty_layers >= len(layer_list(reference)[1])
 
 
+def _starts_in_experts(report: Report) -> bool:
+    return (report.site or "").endswith(_EXPERTS)
+
+
+def _is_clean_at(report: Report, place: str | None) -> bool:
+    return bool((report.table.loc[report.table["place"] == place, "status"] == NOISE).all())
+
+
 def judge_computation(
     reference: Model, trace: Trace, schemes: dict[str, Scheme], judge: Callable[[], Report]
 ) -> Report:
@@ -75,6 +84,13 @@ def judge_computation(
     with holding(reference, again), rounding_inputs(reference, trace, schemes, follow=True):
         sharp = judge()
     sharp.notes.append(f"The reference repeats {rounding}. Where it cannot, the noise floor includes it.")
+    if _starts_in_experts(sharp):
+        others = {name: scheme for name, scheme in schemes.items() if _EXPERTS not in name}
+        with holding(reference, again), rounding_inputs(reference, trace, others, follow=True):
+            lenient = judge()
+        if _is_clean_at(lenient, sharp.location):
+            sharp = lenient
+            sharp.notes.append(f"The routed experts leave out {rounding}. The reference repeats it elsewhere.")
     if again:
         sharp.notes.append(f"It also rounds {len(again)} matrices as the engine does, with one scale to a fused layer.")
     if not _is_in_every_layer(sharp, reference):

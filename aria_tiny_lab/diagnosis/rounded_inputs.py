@@ -116,8 +116,14 @@ def expert_shards(trace: Trace) -> int:
     return 1 if run.get("ep") else run.get("tp", 1)
 
 
+def _experts_keep_float32(trace: Trace) -> bool:
+    """vLLM's own kernel rounds its 8-bit products to bfloat16, whatever the model's dtype."""
+    is_own_kernel = trace.run is not None and (trace.run.get("device"), trace.run.get("kernels")) != ("cpu", "torch")
+    return trace.dtype == torch.float32 and not is_own_kernel
+
+
 def _expert_roundings(trace: Trace, products: list[Scheme], follow: bool) -> list[_Rounding]:
-    follow = follow and trace.dtype == torch.float32 and all(map(_can_be_repeated, products))
+    follow = follow and _experts_keep_float32(trace) and all(map(_can_be_repeated, products))
     shards = (1, expert_shards(trace)) if follow else (0, 0)
     return [_Rounding(scheme, trace, [], count) for scheme, count in zip(products, shards, strict=True)]
 

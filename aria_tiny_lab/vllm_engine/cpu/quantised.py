@@ -18,10 +18,10 @@ from vllm import _custom_ops
 from vllm.model_executor.kernels import linear
 from vllm.platforms.interface import PlatformEnum
 
-from aria_tiny_lab.vllm_engine.cpu import ledger, quantised_ops, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import ledger, quantised_ops, quick, wants_triton
 
 Vllm = Any  # one of vLLM's objects
-Product = Callable[..., Tensor]
+Product = Callable[..., Tensor | None]
 _POSSIBLE = (True, None)  # a kernel's answer, with no reason against
 _ONLY_16_BITS = {"fp8": "Fp8Config", "auto_gptq": "AutoGPTQConfig", "auto_awq": "AutoAWQConfig"}
 
@@ -40,14 +40,27 @@ def _replace(module: Vllm, name: str, value: object) -> None:
 
 def _quick_or_own(own: Product, stand_in: Product, name: str | None = None) -> Product:
     """`own` launches a Triton kernel."""
-    quick = ledger.stand_in(name or own.__name__, stand_in)
+    entered = ledger.stand_in(name or own.__name__, stand_in)
 
-    def either(*args: object, **kwargs: object) -> Tensor:
+    def either(*args: object, **kwargs: object) -> Tensor | None:
         if wants_triton():
             return own(*args, **kwargs)
-        return quick(**inspect.signature(own).bind(*args, **kwargs).arguments)
+        return entered(**inspect.signature(own).bind(*args, **kwargs).arguments)
 
     return either
+
+
+def _packed_expert_products(
+    B: Tensor, B_scale: Tensor, B_zp: Tensor | None, use_int4_w4a16: bool, block_shape: list[int], **given: Any
+) -> None:
+    """Each expert's codes are packed into bytes."""
+    bits = 4 if use_int4_w4a16 else 8
+    groups = torch.arange(given["A"].shape[1]) // block_shape[1]
+    zeros = [2 ** (bits - 1)] * len(B) if B_zp is None else list(B_zp)
+    matrices = [quantised_ops.packed_matrix(B[i], bits, B_scale[i], zeros[i], groups) for i in range(len(B))]
+    known = inspect.signature(quick.expert_products).parameters
+    routing = {name: value for name, value in given.items() if name in known}
+    quick.expert_products(B=torch.stack(matrices), B_scale=None, **routing)
 
 
 def _laid_out(parameter: Vllm) -> Tensor:
@@ -128,7 +141,8 @@ def _choose_kernels() -> None:
     marlin = _module("layers.quantization.utils.marlin_utils")
     _replace(marlin, "check_moe_marlin_supports_layer", lambda *_, **__: False)
     oracle = _module("layers.fused_moe.oracle.fp8")
-    oracle._get_priority_backends = lambda *_, **__: [oracle.Fp8MoeBackend.TRITON]
+    backends = sorted(oracle.Fp8MoeBackend, key=lambda backend: backend.name != "TRITON")
+    oracle._get_priority_backends = lambda *_, **__: list(backends)  # vLLM strikes some out, and they must be there
 
 
 def _install_stand_ins() -> None:
@@ -141,6 +155,8 @@ def _install_stand_ins() -> None:
     blocks = _module("layers.quantization.utils.fp8_utils")
     product = _quick_or_own(blocks.w8a8_triton_block_scaled_mm, quantised_ops.block_scaled_product)
     _replace(blocks, "w8a8_triton_block_scaled_mm", product)
+    experts, name = _module("layers.fused_moe.fused_moe"), "invoke_fused_moe_wna16_triton_kernel"
+    _replace(experts, name, _quick_or_own(getattr(experts, name), _packed_expert_products))
 
 
 def _allow_float32() -> None:

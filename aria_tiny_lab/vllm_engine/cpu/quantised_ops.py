@@ -5,12 +5,12 @@ None shares code with the reference, so a mistake here shows as a fault.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _LEAST_FP8_SCALE = 1 / (_FP8_MAX * 512)  # vLLM's, for a token of zeros
 _INT8 = torch.iinfo(torch.int8)
-_WORD_BITS = 32
 
 
 def static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group_shape: tuple[int, int] | None = None) -> None:
@@ -51,7 +51,19 @@ def dynamic_scaled_int8_quant(out: Tensor, x: Tensor, scale: Tensor, azp: Tensor
     static_scaled_int8_quant(out.view(tokens.shape), tokens, scale, azp)
 
 
+def silu_and_mul_per_block_quant(
+    out: Tensor, x: Tensor, scales: Tensor, group_size: int, scale_ub: Tensor | None, is_scale_transposed: bool
+) -> None:
+    """`scales` is [tokens, groups] in either layout."""
+    gate, up = x.float().chunk(2, -1)
+    groups = (F.silu(gate) * up).view(-1, group_size)
+    flat_scales = torch.empty(len(groups), 1)
+    dynamic_per_token_scaled_fp8_quant(out.view(groups.shape), groups, flat_scales, scale_ub)
+    scales.copy_(flat_scales.view(scales.shape))
+
+
 CASTS = (
+    silu_and_mul_per_block_quant,
     static_scaled_fp8_quant,
     dynamic_scaled_fp8_quant,
     dynamic_per_token_scaled_fp8_quant,
@@ -69,8 +81,8 @@ def scaled_product(
 
 
 def times_block_scales(codes: Tensor, scales: Tensor, height: int, width: int) -> Tensor:
-    rows, columns = codes.shape
-    return codes.float() * scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[:rows, :columns]
+    rows, columns = codes.shape[-2:]
+    return codes.float() * scales.repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :columns]
 
 
 def block_scaled_product(
@@ -81,9 +93,21 @@ def block_scaled_product(
     return (times_block_scales(A, As, 1, width) @ times_block_scales(B, Bs, height, width).T).to(output_dtype)
 
 
+def scaled_for_experts(
+    inputs: Tensor, weights: Tensor, input_scales: Tensor | None, scales: Tensor, block: list[int] | None
+) -> tuple[Tensor, Tensor]:
+    """The values of [tokens, inputs] and of [experts, outputs, inputs]. The first may be values already."""
+    if block and input_scales is not None:
+        return times_block_scales(inputs, input_scales, 1, block[1]), times_block_scales(weights, scales, *block)
+    if input_scales is not None:
+        inputs = inputs.float() * input_scales.reshape(-1, 1)
+    return inputs, weights.float() * scales.reshape(len(weights), -1, 1)
+
+
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     """Along the last axis, the lowest bits first."""
-    return ((words[..., None] >> torch.arange(0, _WORD_BITS, bits, dtype=torch.int32)) % 2**bits).flatten(-2)
+    shifts = torch.arange(0, torch.iinfo(words.dtype).bits, bits, dtype=torch.int32)
+    return ((words[..., None].int() >> shifts) % 2**bits).flatten(-2)
 
 
 def packed_matrix(words: Tensor, bits: int, scales: Tensor, zeros: Tensor | int, groups: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ KV caches are [blocks, block_size, kv_heads, head_dim]; queries, keys and values
 import torch
 from torch import Tensor
 
+from aria_tiny_lab.vllm_engine.cpu.quantised_ops import scaled_for_experts
+
 
 class NeedsTheKernel(Exception):
     """Raised before anything is written."""
@@ -78,10 +80,10 @@ def attention(
         out[rows] = (scores.softmax(-1)[..., : len(positions)] @ values).transpose(0, 1)
 
 
-# The first chooses the output's dtype, which C has too. The others matter only beside B_scale.
+# The first chooses the output's dtype, which C has too. The others say what the scales' shapes do.
 EXPERTS_IGNORE = (
-    *("compute_type", "A_scale", "per_channel_quant", "per_out_ch_quant"),
-    *("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16", "use_int4_w4a16"),
+    *("compute_type", "per_channel_quant", "per_out_ch_quant"),
+    *("use_fp8_w8a8", "use_int8_w8a8", "use_int8_w8a16"),
 )
 
 
@@ -98,10 +100,15 @@ def expert_products(
     top_k: int,
     config: dict[str, int],
     B_bias: Tensor | None = None,
+    A_scale: Tensor | None = None,
+    block_shape: list[int] | None = None,
+    use_int4_w4a16: bool = False,
 ) -> None:
     """Each (token, choice) pair's row of A, times its expert's matrix in B. Expert -1 is another rank's."""
-    if B_scale is not None:
+    if use_int4_w4a16:
         raise NeedsTheKernel
+    if B_scale is not None:
+        A, B = scaled_for_experts(A, B, A_scale, B_scale, block_shape)
     out, count = C.view(-1, C.shape[-1]), len(A) * top_k
     if sorted_token_ids is None:  # a block for each pair
         pairs, experts = torch.arange(count), expert_ids.flatten()[:count]
