@@ -6,7 +6,7 @@ from typing import Any
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR, PER_ROW, PER_TENSOR, Grid
 
 Settings = dict[str, Any]  # a quantization_config, or a part of one
-_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1"}
 _ATTRIBUTE = "lab_quantisation"
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from vllm import _custom_ops
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.platforms.interface import PlatformEnum
 
@@ -123,6 +124,13 @@ class _Fp8WeightsStandIn(linear.MarlinFP8ScaledMMLinearKernel):
         return F.linear(x, self.matrix, bias)
 
 
+def _marlin_takes_experts(layer: Vllm, group_size: int, *_: object, **__: object) -> bool:
+    """It never does, so they go to Triton's kernel. That would misread groups in activation order."""
+    if group_size < 0 or getattr(get_current_vllm_config().quant_config, "desc_act", False):
+        raise NotImplementedError("The lab's CPU plugin has no stand-in for packed experts without ordered groups.")
+    return False
+
+
 def _choose_kernels() -> None:
     cutlass = linear.CutlassFP8ScaledMMLinearKernel
     cutlass.is_supported = classmethod(lambda *_, **__: _POSSIBLE)
@@ -137,9 +145,8 @@ def _choose_kernels() -> None:
         getattr(linear, table)[PlatformEnum.CPU] = kernels
     # As on a recent GPU, each token then has a scale of its own.
     _replace(_module("layers.quantization.utils.w8a8_utils"), "cutlass_fp8_supported", lambda: True)
-    # Routed experts then take Triton's kernels.
     marlin = _module("layers.quantization.utils.marlin_utils")
-    _replace(marlin, "check_moe_marlin_supports_layer", lambda *_, **__: False)
+    _replace(marlin, "check_moe_marlin_supports_layer", _marlin_takes_experts)
     oracle = _module("layers.fused_moe.oracle.fp8")
     backends = sorted(oracle.Fp8MoeBackend, key=lambda backend: backend.name != "TRITON")
     oracle._get_priority_backends = lambda *_, **__: list(backends)  # vLLM strikes some out, and they must be there
