@@ -14,6 +14,7 @@ from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
 from aria_tiny_lab.diagnosis.evidence import FAULT, rms
 from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.diagnosis.misread import misread_matrix
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.kernels.casts import mantissa_bits
 from aria_tiny_lab.quantisation.grid import PER_ROW, PER_TENSOR, Grid
@@ -40,7 +41,7 @@ def _from_weights(fault: Fault) -> Cause | None:
 
 def cause_inside(fault: Fault) -> Cause | None:
     """For a site inside an engine's block, whose own output may show plainly what the block's does not."""
-    cause = gain(fault) or added_bias(fault) or channel_scale(fault)
+    cause = gain(fault) or added_bias(fault) or misread_matrix(fault) or channel_scale(fault)
     if cause is None or cause.kind == "dropped bias":
         return cause
     return replace(cause, sentence=f"in {fault.evidence.point.place.rpartition('.')[2]}, {cause.sentence}")

@@ -117,6 +117,7 @@ class _Inside:
 
     def _evidence(self, key: Key, exact: Tensor, candidate: Tensor, baseline: Tensor) -> Evidence:
         point = Point(key, self.names[key.label], "output", exact, candidate, self.fault.present)
+        point.module_input = self.exact.get(Key(key.label, 0, "in"))
         return Evidence(point, baseline, {}, self.trace.attention_mask)
 
     def is_right(self, site: Site, key: Key) -> bool | None:

@@ -94,6 +94,7 @@ EXCESS_LEFT = 0.3  # a cause leaves at most this share of the squared error beyo
 SAME_SCALES = 0.3  # what other scales leave of the blocks' gains, as a share of their logarithms
 SAME_RANGE = 0.02  # relative: two matrices with the same largest magnitude have the same scale
 MOVED_COLUMN = 0.6  # correlation with the original's column that it holds instead
+MISREADING_LEFT = 0.25  # of an output's error. The guess leaves out the rounding of inputs, which is up to 4% of it
 SMOOTHING_HELPS = 0.8  # channels count as rescaled if undoing that leaves no more than this share of the error
 
 # So near the middle of two levels, float32 arithmetic may round an input either way.
