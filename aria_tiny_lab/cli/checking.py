@@ -28,7 +28,13 @@ def options_of(given: Namespace) -> Options:
 @contextmanager
 def _starting(options: Options) -> Iterator[None]:
     """Options that the model's config may rule out must pass first."""
-    if options.original or options.ep or options.pp > 1 or options.engine_args or {"image", "lora"} & set(options.asked):
+    if (
+        options.original
+        or options.ep
+        or options.pp > 1
+        or options.engine_args
+        or {"image", "lora"} & set(options.asked)
+    ):
         yield
         return
     with importing_early(options.vllm, options.python):

@@ -2,11 +2,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quantised_support import FP8, SCHEMES, change_config, compressed, write_checkpoint
+from quantised_support import change_config, write_checkpoint
 from safetensors.torch import load_file, save_file
 from support import ROOT, small_model
 
 from aria_tiny_lab import LabError, diagnose, record
+from aria_tiny_lab.course.faults.schemes import FP8, SCHEMES, compressed
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.quantisation.declared import marked_on

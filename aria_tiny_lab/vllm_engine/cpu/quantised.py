@@ -24,7 +24,12 @@ from aria_tiny_lab.vllm_engine.cpu import ledger, quantised_ops, quick, wants_tr
 Vllm = Any  # one of vLLM's objects
 Product = Callable[..., Tensor | None]
 _POSSIBLE = (True, None)  # a kernel's answer, with no reason against
-_ONLY_16_BITS = {"fp8": "Fp8Config", "auto_gptq": "AutoGPTQConfig", "auto_awq": "AutoAWQConfig"}
+_ONLY_16_BITS = {
+    "fp8": "Fp8Config",
+    "auto_gptq": "AutoGPTQConfig",
+    "auto_awq": "AutoAWQConfig",
+    "online.base": "OnlineQuantizationConfig",
+}
 
 
 def _module(name: str) -> Vllm:
@@ -157,7 +162,9 @@ def _install_stand_ins() -> None:
         setattr(torch.ops._C, cast.__name__, ledger.stand_in(cast.__name__, cast))
     scaled = _module("layers.quantization.compressed_tensors.triton_scaled_mm")
     # vLLM itself gives this kernel the shapes that CUTLASS refuses.
-    _custom_ops.cutlass_scaled_mm = _quick_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product, "cutlass_scaled_mm")
+    _custom_ops.cutlass_scaled_mm = _quick_or_own(
+        scaled.triton_scaled_mm, quantised_ops.scaled_product, "cutlass_scaled_mm"
+    )
     _replace(scaled, "triton_scaled_mm", _quick_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product))
     blocks = _module("layers.quantization.utils.fp8_utils")
     product = _quick_or_own(blocks.w8a8_triton_block_scaled_mm, quantised_ops.block_scaled_product)

@@ -73,10 +73,23 @@ CASTS = (
 
 
 def scaled_product(
-    input: Tensor, weight: Tensor, scale_a: Tensor, scale_b: Tensor, out_dtype: torch.dtype, bias: Tensor | None = None
+    input: Tensor,
+    weight: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+    azp_adj: Tensor | None = None,
+    azp: Tensor | None = None,
 ) -> Tensor:
-    """Of codes: [tokens, inputs] and [inputs, outputs]. A scale is one number, or one for each token or output."""
-    product = input.float() @ weight.float() * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+    """Of codes: [tokens, inputs] and [inputs, outputs]. A scale is one number, or one for each token or output.
+
+    `azp` has each token's zero point, and `azp_adj` each output's sum of codes.
+    """
+    product = input.float() @ weight.float()
+    if azp_adj is not None:
+        product -= azp_adj if azp is None else azp * azp_adj
+    product = product * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     return (product if bias is None else product + bias).to(out_dtype)
 
 
