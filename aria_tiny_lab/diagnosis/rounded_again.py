@@ -82,7 +82,8 @@ def rounded_again(reference: Model, trace: Trace, schemes: dict[str, Scheme]) ->
         return {}
     modules = dict(reference.named_modules())
     names = [name for name, scheme in schemes.items() if scheme.weights == FP8_PER_TENSOR and name in modules]
-    labels, weights = labels_of(reference, trace, names), {}
+    labels = labels_of(reference, trace, names)
+    weights: Weights = {}
     for layer in _fused_layers(names):
         first, on_load = layer[0], schemes[layer[0]].on_load
         if first.endswith("experts"):

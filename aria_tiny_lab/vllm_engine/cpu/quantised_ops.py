@@ -4,6 +4,8 @@ The casts have the names and arguments of vLLM's CUDA ops, and write into their 
 None shares code with the reference, so a mistake here shows as a fault.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -62,7 +64,7 @@ def silu_and_mul_per_block_quant(
     scales.copy_(flat_scales.view(scales.shape))
 
 
-CASTS = (
+CASTS: tuple[Callable[..., None], ...] = (
     silu_and_mul_per_block_quant,
     static_scaled_fp8_quant,
     dynamic_scaled_fp8_quant,
