@@ -31,6 +31,8 @@ from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Pairing, sites_by_role
 from aria_tiny_lab.tracing.trace import Trace
 
+_FIRST_PART = {"qkv_proj": "q_proj", "gate_up_proj": "gate_proj"}  # an engine's fused layer is recorded part by part
+
 
 def rounding_error(values: Tensor, scheme: Scheme, nudge: Tensor | float = 0) -> Tensor:
     """What rounding adds to [tokens, width], in float64. `nudge` is added first, and decides the ties."""
@@ -134,7 +136,8 @@ def labels_of(reference: Model, trace: Trace, modules: list[str]) -> dict[str, s
         return {name: name for name in modules}
     blocks = sites_by_role(reference)
     inside = [(name, block) for name in modules for block in blocks if name.startswith(f"{block.module}.")]
-    return {name: inner_label(block, name.removeprefix(f"{block.module}.")) for name, block in inside}
+    paths = {name: (block, name.removeprefix(f"{block.module}.")) for name, block in inside}
+    return {name: inner_label(block, _FIRST_PART.get(path, path)) for name, (block, path) in paths.items()}
 
 
 def recorded_input(trace: Trace, label: str) -> list[Tensor]:

@@ -79,6 +79,8 @@ def tiny_checkpoint(
         raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
     if settings := settings_of(checkpoint.config):
         try:
+            if any(type(module).__name__ == "Conv1D" for module in model.modules()):
+                raise Unsupported("matrices that are stored transposed")
             fields["quantization_config"], changed = quantise_file(folder / "model.safetensors", settings, tp)
             dropped += changed
         except Unsupported as error:
