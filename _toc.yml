@@ -31,6 +31,7 @@ parts:
   - caption: Keep at hand
     chapters:
       - file: book/field_guide
+      - file: book/checking
       - file: book/quantisation
       - file: book/glossary
       - file: book/teaching

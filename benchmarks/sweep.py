@@ -37,7 +37,7 @@ def stock(folder: str, tp: int) -> None:
         max_num_seqs=4,
         kv_cache_memory_bytes=2**27,
         enable_prefix_caching=False,
-        limit_mm_per_prompt={"image": 0},
+        language_model_only=True,
         worker_cls="aria_tiny_lab.vllm_engine.cpu.worker.CpuWorker",
     )
     for fixed in (False, True):
@@ -51,7 +51,7 @@ def stock(folder: str, tp: int) -> None:
 def main() -> None:
     from aria_tiny_lab.models.checkpoint import resolve
     from aria_tiny_lab.processes.ranks import loopback_environment
-    from aria_tiny_lab.vllm_engine.cpu import SWITCH
+    from aria_tiny_lab.vllm_engine.cpu import ENVIRONMENT
     from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
 
     folder, results = resolve("tiny-aria").folder, {}
@@ -62,7 +62,7 @@ def main() -> None:
             run = measure("-m", "aria_tiny_lab", "sweep", *options)
             results[f"--engine {engine}"] = run.seconds, run.peak_gib, json.loads(run.output)["rows"]
         os.environ.update(loopback_environment(), VLLM_NO_USAGE_STATS="1", OMP_NUM_THREADS="1", TMPDIR=scratch)
-        os.environ.update({SWITCH: "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn", "VLLM_CPU_OMP_THREADS_BIND": "nobind"})
+        os.environ.update(ENVIRONMENT, VLLM_WORKER_MULTIPROC_METHOD="spawn", VLLM_ENABLE_V1_MULTIPROCESSING="1")
         os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # apply_model pickles the fix, for our own workers
         runs = []
         for tp in SIZES:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_MARKDOWN = "report.md"
+_MARKDOWN, _WITH_MARKDOWN = "report.md", ("check", "bisect")
 _TABLES = ("table", "rows", "model_rows", "all_seeds")
 
 
@@ -52,7 +52,9 @@ def _csv_cell(value: object) -> object:
 def _own_files(folder: Path, command: str) -> list[Path]:
     """Those that the command may have saved there before."""
     names = [f"{command}.json", f"{command}.png", *(f"{command}_{table}.csv" for table in _TABLES)]
-    return [folder / name for name in (*names, _MARKDOWN)]
+    if command in _WITH_MARKDOWN:
+        names.append(_MARKDOWN)
+    return [folder / name for name in names]
 
 
 def require_room(folder: Path, command: str) -> None:

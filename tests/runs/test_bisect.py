@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from aria_tiny_lab.cli import run
 from aria_tiny_lab.runs.bisect import CANNOT_RUN, Trial, search
+from aria_tiny_lab.vllm_engine import releases
 
 
 def bisected(count, change, broken=()):
@@ -38,13 +39,15 @@ def test_a_release_that_cannot_run_is_named_and_never_blamed(change, broken):
 
 
 @pytest.mark.vllm
-def test_aria_was_fixed_when_its_own_file_went(capsys):
-    arguments = ["--tp", "2", "--workload", "single", "--between", "0.33.0", "0.34.0", "--json"]
+def test_aria_was_fixed_when_its_own_file_went(capsys, monkeypatch):
+    """Between the two releases that the other tests use. benchmarks/releases.py takes them all."""
+    monkeypatch.setattr(releases, "published", lambda: [releases.OLDEST, releases.NEWEST_TESTED])
+    arguments = ["--tp", "2", "--workload", "single", "--json"]
     assert run(["bisect", "tiny-aria", *arguments]) == 1
     found = json.loads(capsys.readouterr().out)
     assert [(row["version"], row["verdict"]) for row in found["rows"]] == [
-        ("0.33.0", "logic bug"),
-        ("0.34.0", "rounding noise"),
+        ("0.24.0", "logic bug"),
+        ("0.35.0", "rounding noise"),
     ]
-    assert found["changed_in"] == "0.34.0" and "shared_experts counted 2.00 times" in found["cause"]
+    assert found["changed_in"] == "0.35.0" and "shared_experts counted 2.00 times" in found["cause"]
     assert "-class AriaTextMoELayer" in found["diff"]
