@@ -34,9 +34,12 @@ def test_a_saved_trace_comes_back_whole(tmp_path, dtype):
     assert [path.name for path in tmp_path.iterdir()] == ["t"]
 
 
-def test_a_version_1_file_still_opens_and_is_judged_as_before():
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_file_still_opens_and_is_judged_as_before(version):
     """Recorded from the model beside it, with the MLP's output multiplied by 1.5. Never record it again."""
-    report = diagnose(resolve(ROOT / "tests/data/model").load(), Trace.load(ROOT / "tests/data/trace-v1.safetensors"))
+    report = diagnose(
+        resolve(ROOT / "tests/data/model").load(), Trace.load(ROOT / f"tests/data/trace-v{version}.safetensors")
+    )
     assert (report.verdict, report.location) == ("logic bug", "model.layers.0.mlp") and "1.50" in report.cause
 
 
@@ -49,7 +52,7 @@ def test_a_damaged_file_is_refused(saved, damage):
         Trace.load(saved)
 
 
-@pytest.mark.parametrize(("change", "message"), [({"version": "3"}, "newer"), ({"format": "pt"}, "not a trace")])
+@pytest.mark.parametrize(("change", "message"), [({"version": "4"}, "newer"), ({"format": "pt"}, "not a trace")])
 def test_another_format_is_refused(saved, change, message):
     with safe_open(saved, "pt") as file:
         save_file(load_file(saved), saved.with_name("other"), file.metadata() | change)

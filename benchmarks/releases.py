@@ -1,0 +1,38 @@
+"""A dense model and an MoE at TP=2 in every release of vLLM, or in those named, with both kinds of kernel.
+
+The quick kernels run every workload, and the interpreted ones a single request.
+"""
+
+import itertools
+import sys
+
+from aria_tiny_lab import LabError, Verdict
+from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.options import KERNELS, Options
+from aria_tiny_lab.vllm_engine import releases
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+
+MODELS = ("llama", "mixtral")
+
+
+def is_clean(engine: VllmEngine, model: str, kernels: str) -> bool:
+    workloads = ["single"] if kernels == "triton" else []
+    print(engine.runtime.version, model, kernels, end=": ")
+    try:
+        report = check_in(engine, Options(CONFIGS / model, 2, tiny=True, workloads=workloads, kernels=kernels), False)
+    except LabError as error:
+        print(error)
+        return False
+    clean = all(each.verdict == Verdict.NOISE for each in report.workloads) and "was skipped" not in str(report)
+    print(f"{report.verdict} in {len(report.workloads)} workloads" if clean else report, flush=True)
+    return clean
+
+
+if __name__ == "__main__":
+    results = []
+    for version in sys.argv[1:] or map(str, releases.published()):
+        with VllmEngine(vllm=version) as engine:
+            results += [is_clean(engine, *pair) for pair in itertools.product(MODELS, KERNELS)]
+    print(f"{sum(results)} of {len(results)} are clean.")
+    sys.exit(not all(results))
