@@ -38,5 +38,6 @@ def compare(options: Namespace) -> Result:
     from aria_tiny_lab.runs.compare import compare
 
     timeout = positive_seconds(options.timeout, "--timeout")
-    report = compare(options.a, options.b, given_text(options), options.model, options.dtype, timeout)
+    text = given_text(options)
+    report = compare(options.a, options.b, text, options.model, options.dtype, timeout, quantised=options.quantised)
     return result_of(report, bool(options.out))

@@ -125,10 +125,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--original", metavar="MODEL", help=_ORIGINAL)
     add("--quantised", action="store_true", help="the trace is of MODEL with its weights quantised on purpose")
 
-    add = command("compare", "judging", "judge two servers, or two saved replies, by their logprobs")
-    add("a", metavar="A", help="the reference: http://host:port, or a JSON or JSON Lines file")
-    add("b", metavar="B", help="the candidate, in the same form")
-    add("--text", type=Path, metavar="FILE", help="servers: the text to score (default: eight built-in passages)")
+    add = command("compare", "judging", "judge two servers, models or files of replies by their outputs")
+    add("a", metavar="A", help="the reference: http://host:port, a model, or a file of saved replies")
+    add("b", metavar="B", help="the candidate, likewise")
+    add("--text", type=Path, metavar="FILE", help="the text to score (default: eight built-in passages)")
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
     add(
         "--dtype",

@@ -1,51 +1,91 @@
-"""Compare two servers, or two files of saved replies."""
+"""Compare two sides by their outputs. Each is a server, a model, or a file of saved replies.
+
+Two files need neither torch nor an HTTP library, so those are imported only where a side calls for them.
+"""
+
+import os
+import re
+from enum import Enum
+from pathlib import Path
 
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.models.texts import PASSAGES
+from aria_tiny_lab.models.built_in import BUILT_IN
 from aria_tiny_lab.servers import replies
 from aria_tiny_lab.servers.logprobs import compare_logprobs
 from aria_tiny_lab.versions import provenance
 
 _DEVICE = "unknown: only outputs were seen"
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_HOST_AND_PORT = re.compile(r"[\w.-]+:\d+(/.*)?")
+_FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".sse", ".txt", ".log")
 
 
-def _is_address(side: str) -> bool:
-    return side.lower().startswith(("http://", "https://"))
+class _Kind(Enum):
+    SERVER = "server"
+    MODEL = "model"
+    FILE = "file"
 
 
-def _compare_servers(a: str, b: str, text: str | None, model: str | None, dtype: str | None, timeout: float) -> Report:
-    from aria_tiny_lab.servers.client import (
-        Client,
-        score_both,  # files need no HTTP library
-    )
+def _kind(side: str, other: str) -> _Kind:
+    """A name that is not on the disk is a hub id, unless it looks like a file's."""
+    if side.lower().startswith(("http://", "https://")):
+        return _Kind.SERVER
+    if os.path.isdir(os.path.expanduser(side)):
+        return _Kind.MODEL
+    if os.path.exists(side):
+        return _Kind.FILE
+    if _HOST_AND_PORT.fullmatch(side):
+        raise LabError(f"Write a server's address with its scheme, as http://{side}.")
+    is_beside_a_file = os.path.isfile(other) and os.path.dirname(side) == os.path.dirname(other)
+    could_be_a_file = side.lower().endswith(_FILE_SUFFIXES) or is_beside_a_file
+    if side in BUILT_IN or (_HUB_ID.fullmatch(side) and not could_be_a_file):
+        return _Kind.MODEL
+    return _Kind.FILE
 
-    if text is not None and not text.strip():
-        raise LabError("The text is empty.")
-    reference, candidate = Client(a, "A", timeout, model), Client(b, "B", timeout, model)
-    report = compare_logprobs(*score_both(reference, candidate, [text.strip()] if text else PASSAGES), dtype)
-    report.provenance = provenance(_DEVICE, reference.model, dtype, reference=reference.name, candidate=candidate.name)
-    return report
 
-
-def _compare_files(a: str, b: str, dtype: str | None) -> Report:
+def _compare_files(a: str, b: str, dtype: str | None, quantised: bool) -> Report:
     reference = replies.load(a)
-    report = compare_logprobs(reference, replies.load(b), dtype)
-    holds_prompts = any(reply.given or not all(reply.logprobs) for reply in reference)
-    if report.verdict.is_fault and not holds_prompts:
+    report = compare_logprobs(reference, replies.load(b), dtype, quantised)
+    if report.verdict.is_fault and not any(reply.holds_prompt or reply.prompt_ids for reply in reference):
         report.notes.append("These replies do not hold their prompts. Make sure that both had the same ones.")
-    report.provenance = provenance(_DEVICE, None, dtype, reference=a, candidate=b)
     return report
 
 
 def compare(
-    a: str, b: str, text: str | None = None, model: str | None = None, dtype: str | None = None, timeout: float = 60
+    a: str | Path,
+    b: str | Path,
+    text: str | None = None,
+    model: str | None = None,
+    dtype: str | None = None,
+    timeout: float = 60,
+    *,
+    quantised: bool = False,
 ) -> Report:
-    """`a` is the reference. Servers are teacher-forced on `text`, or on the built-in passages."""
-    if _is_address(a) != _is_address(b):
-        raise LabError("Give two server addresses (http://...) or two files, not one of each.")
-    if _is_address(a):
-        return _compare_servers(a, b, text, model, dtype, timeout)
-    if text is not None or model is not None:
+    """`a` is the reference. Servers and models are teacher-forced on `text`, or on the built-in passages."""
+    a, b = str(a), str(b)
+    kinds = [_kind(a, b), _kind(b, a)]
+    if set(kinds) == {_Kind.SERVER, _Kind.FILE}:
+        raise LabError("Give two server addresses (http://...) or two files, not one of each. Either may be a model.")
+    if _Kind.FILE in kinds and (text is not None or model is not None):
         raise LabError("--text and --model are for servers. Saved replies are compared as they are.")
-    return _compare_files(a, b, dtype)
+    if text is not None and not text.strip():
+        raise LabError("The text is empty.")
+    if set(kinds) == {_Kind.FILE}:
+        report = _compare_files(a, b, dtype, quantised)
+        report.provenance = provenance(_DEVICE, None, dtype, reference=a, candidate=b, quantised=quantised)
+        return report
+
+    from aria_tiny_lab.runs import compare_live
+
+    if kinds[0] == _Kind.FILE or kinds[1] == _Kind.FILE:
+        report, names = compare_live.file_and_model(a, b, kinds[0] == _Kind.FILE, dtype, quantised)
+    else:
+        reference = compare_live.open_side(a, "A", kinds[0] == _Kind.SERVER, model, "float32", timeout)
+        candidate = compare_live.open_side(b, "B", kinds[1] == _Kind.SERVER, model, dtype or "float32", timeout)
+        if _Kind.SERVER not in kinds:
+            dtype = dtype or "float32"
+        report = compare_live.two_sides(reference, candidate, text and text.strip(), dtype, quantised)
+        names = {"model": reference.model, "reference": reference.name, "candidate": candidate.name}
+    report.provenance = provenance(_DEVICE, dtype=dtype, quantised=quantised) | names
+    return report

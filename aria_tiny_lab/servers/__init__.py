@@ -1,1 +1,1 @@
-"""OpenAI-compatible servers, their replies, and judging two runs by their logprobs. None of it imports torch."""
+"""Servers, their replies, and judging two runs by their logprobs. None of it imports torch."""

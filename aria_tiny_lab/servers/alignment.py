@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers import replies
 from aria_tiny_lab.servers.arrays import align_arrays
+from aria_tiny_lab.servers.pairing import length_doubt, pairs_of, prompt_fault
 from aria_tiny_lab.servers.positions import Alignment, measure
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 
@@ -18,6 +19,7 @@ _TRAINED_STEP = 2**-4  # bfloat16's at logits from 8 to 16, which is where train
 _NO_VALUE = "have null or -9999 for a logprob, which is how a server writes NaN"
 _CUT_SHORT = "are missing on one side, whose reply is cut short or has no logprobs"
 _PARTED = "come after the two texts part (score the same text on both sides)"
+_MERGED = "come from or after a character whose several tokens one side gives as one"
 _NOTHING_IN_COMMON = "list no token that can be compared"
 
 
@@ -50,30 +52,30 @@ def _lacks_a_value(known: Known, other: Known) -> bool:
     return has_nothing or any(known[token] == -math.inf < other.get(token, -math.inf) for token in known)
 
 
-def _first_difference(a: Reply, b: Reply, sequence: int) -> int | None:
-    if a.tokens and b.tokens and type(a.tokens[-1]) is not type(b.tokens[-1]):
-        raise LabError("One side names tokens by id and the other by text. Send both the same requests.")
-    prompt = min(filter(None, (a.given, b.given)), default=0)
-    for at, pair in enumerate(zip(a.tokens, b.tokens, strict=False)):
-        if pair[0] == pair[1] or UNKNOWN in pair:
-            continue
-        if at < prompt or not a.logprobs[at]:
-            raise LabError(f"The two sides scored different texts: sequence {sequence} differs at token {at}.")
-        return at
-    return None
+def _first_difference(a: Reply, b: Reply) -> int | None:
+    pairs = enumerate(zip(a.tokens, b.tokens, strict=False))
+    return next((at for at, pair in pairs if pair[0] != pair[1] and UNKNOWN not in pair), None)
+
+
+def _shared_length(reference: Reply, candidate: Reply) -> tuple[int, str]:
+    """How many positions both sides predicted from the same context, and why no more."""
+    limits = [(min(len(reference.tokens), len(candidate.tokens)), _CUT_SHORT)]
+    limits += [(at, _MERGED) for at in set(reference.merged) ^ set(candidate.merged)]
+    parting = _first_difference(reference, candidate)
+    if parting is not None:
+        limits.insert(0, (parting + 1, _PARTED))
+    return min(limits, key=lambda limit: limit[0])
 
 
 def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candidate: Reply) -> None:
-    """Only the positions that both sides predicted from the same context can be compared."""
-    shorter, longer = sorted((len(reference.tokens), len(candidate.tokens)))
+    longer = max(len(reference.tokens), len(candidate.tokens))
     if not longer:  # a choice that has no logprobs on either side had at least one position
         alignment.handed_in += 1
         alignment.left_out[_NO_VALUE] += 1
-    parting = _first_difference(reference, candidate, sequence)
-    shared = shorter if parting is None else parting + 1
+    shared, reason = _shared_length(reference, candidate)
     if shared < longer:
         alignment.handed_in += longer - shared
-        alignment.left_out[_CUT_SHORT if parting is None else _PARTED] += longer - shared
+        alignment.left_out[reason] += longer - shared
     for position, sides in enumerate(zip(reference.logprobs[:shared], candidate.logprobs, strict=False)):
         if position == 0 and not any(sides):  # nothing predicts a prompt's first token
             continue
@@ -82,7 +84,7 @@ def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candida
         if any(map(math.isnan, expected.values())):
             raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
         # In a list keyed by text, a token that decodes like another overwrites it and shortens the list.
-        sure = len(expected) == len(got) or isinstance(reference.tokens[position], int)
+        sure = len(expected) == len(got) or reference.is_by_id
         measured = measure(sequence, position, expected, got, _TRAINED_STEP, sure) if expected and got else None
         if measured:
             alignment.positions.append(measured)
@@ -98,9 +100,12 @@ def align(reference: Outputs, candidate: Outputs) -> Alignment:
         return align_arrays(reference, candidate)  # type: ignore[arg-type]
     if expected is None or got is None:
         raise LabError("Give both sides in the same form: two arrays, or two replies.")
-    if len(expected) != len(got):
-        raise LabError(f"One side has {len(expected)} sequences and the other {len(got)}. Send both the same requests.")
     alignment = Alignment()
-    for sequence, pair in enumerate(zip(expected, got, strict=True)):
-        _add_sequence(alignment, sequence, *pair)
+    for sequence, (ours, theirs) in enumerate(pairs_of(expected, got)):
+        if cause := prompt_fault(ours, theirs, sequence):
+            return Alignment(prompt_fault=cause)
+        doubt = length_doubt(ours.prompt_length, theirs.prompt_length, f"sequence {sequence}'s prompt")
+        alignment.prompt_doubt = alignment.prompt_doubt or doubt
+        alignment.names |= ours.names | theirs.names
+        _add_sequence(alignment, sequence, ours, theirs)
     return alignment

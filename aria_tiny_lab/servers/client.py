@@ -1,4 +1,4 @@
-"""Teacher-force a text on OpenAI-compatible servers."""
+"""Requests to one server: its address, its key, time limits and retries."""
 
 import ipaddress
 import os
@@ -14,24 +14,31 @@ from typing import NamedTuple
 import httpx
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.progress import progress
-from aria_tiny_lab.servers import replies
-from aria_tiny_lab.servers.replies import Json, Reply
+from aria_tiny_lab.servers.documents import MAX_BYTES, Json, documents, is_error
 
 OWN_KEY, AMBIENT_KEY = "ARIA_LAB_API_KEY", "OPENAI_API_KEY"
 ATTEMPTS = 3
 _BACK_OFF_SECONDS = 0.5  # for each attempt so far
+_BAD_REQUEST = (400, 422)
+_NEEDS_A_KEY = (401, 403)
+_NOT_FOUND = 404
+_SERVER_ERROR = 500  # also how llama.cpp refuses a chat that its template cannot take
 _BUSY = (408, 429, 500, 502, 503, 504)
-# Ways to ask for the logprobs of a prompt, best first. Both servers must answer the same one.
-_FORMS: tuple[dict[str, Json], ...] = (
-    {"echo": True, "logprobs": 20, "return_tokens_as_token_ids": True},  # as text, tokens can overwrite each other
-    {"echo": True, "logprobs": 5},
-    {"prompt_logprobs": 5},
-)
+_ENDPOINT = re.compile(r"(/chat)?/completions$|/responses$|/models$")
+_NATIVE_ENDPOINT = re.compile(r"/completion$|/api/(generate|chat)$")
 
 
-class _Unsupported(LabError):
-    """The server is up, and does not answer this form of request."""
+class Refused(LabError):
+    """The server is up, and does not answer this request."""
+
+    def __init__(self, message: str, status: int = 200) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def is_of_the_form(self) -> bool:
+        """Whether asking in another way may help."""
+        return self.status in _BAD_REQUEST
 
 
 class _Answer(NamedTuple):
@@ -62,6 +69,14 @@ def _key_variable(side: str) -> str:
     return OWN_KEY if OWN_KEY in os.environ else AMBIENT_KEY
 
 
+def _api_paths(path: str) -> list[str]:
+    """Where the OpenAI API may lie, given a server's root, the API's own base, or one of its endpoints."""
+    base = _NATIVE_ENDPOINT.sub("", _ENDPOINT.sub("", path))
+    if base.endswith("/v1"):
+        return [base]
+    return [base, f"{base}/v1"] if _ENDPOINT.search(path) else [f"{base}/v1", base]
+
+
 class Client:
     """`side` is "A" or "B": ARIA_LAB_API_KEY_A, if set, is for that server alone."""
 
@@ -70,24 +85,28 @@ class Client:
             url = httpx.URL(address)
         except httpx.InvalidURL as error:
             raise LabError(f"Server {side}'s address is malformed. Write it as http://host:port.") from error
-        path = url.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-        self.url, self.timeout = url.copy_with(path=f"{path}/v1"), timeout
-        self.name = f"{url.scheme}://{url.netloc.decode()}{path}"  # with no password or query
+        self.url, self.timeout = url, timeout
+        self._api_paths = _api_paths(url.path.rstrip("/"))
+        self._root = self._api_paths[0].removesuffix("/v1")
+        self._trusts_environment = not _is_loopback(url.host)  # for its proxy and certificates
+        self._tls = httpx.create_ssl_context(trust_env=self._trusts_environment)  # slow to make, so it is made once
+        self.name = f"{url.scheme}://{url.netloc.decode()}{self._root}"  # with no password or query
         self.key = os.environ.get(_key_variable(side), "").strip()
         if not (self.key.isascii() and self.key.isprintable()):
             raise LabError("The API key in the environment holds characters that a header cannot carry.")
         if self.key and _key_variable(side) == AMBIENT_KEY and not _is_loopback(url.host):
             how = ", over plain HTTP" if url.scheme == "http" else ""
             print(f"{AMBIENT_KEY} is sent to {self.name}{how}. Set {OWN_KEY} empty to send no key.", file=sys.stderr)
+        self.about: Json = {}  # the model's entry in the server's list
         self.model = model or self._only_model()
 
     def _exchange(self, http: httpx.Client, path: str, body: Json) -> _Answer:
-        url, raw = self.url.copy_with(path=self.url.path + path), bytearray()
+        url, raw = self.url.copy_with(path=path), bytearray()
         with http.stream("POST" if body else "GET", url, json=body) as response:
             for chunk in response.iter_bytes():
                 raw += chunk
-                if len(raw) > replies.MAX_BYTES:
-                    raise LabError(f"{self.name} sent more than {replies.MAX_BYTES // 2**20} MiB. Use a shorter text.")
+                if len(raw) > MAX_BYTES:
+                    raise LabError(f"{self.name} sent more than {MAX_BYTES // 2**20} MiB. Use a shorter text.")
         wait = _retry_after(response.headers.get("Retry-After", ""))
         return _Answer(response.status_code, raw.decode(errors="replace"), wait)
 
@@ -102,14 +121,25 @@ class Client:
                 answer.set_exception(error)
 
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        with httpx.Client(headers=headers, timeout=self.timeout, trust_env=not _is_loopback(self.url.host)) as http:
+        with httpx.Client(
+            headers=headers, timeout=self.timeout, verify=self._tls, trust_env=self._trusts_environment
+        ) as http:
             threading.Thread(target=exchange, daemon=True).start()
             return answer.result(self.timeout)
 
-    def _quoted(self, text: str) -> str:
+    def quoted(self, text: str) -> str:
         """A server may echo the key, escaped as JSON or not."""
         spellings = "".join(rf"(?:\\?{re.escape(c)}|\\u(?i:{ord(c):04x}))" for c in self.key)
         return one_line(re.sub(spellings, "[key]", text) if self.key else text, 200)
+
+    def _read(self, text: str) -> Json:
+        try:
+            found = next(documents(text, f"The answer of {self.name}"), None)
+        except LabError as error:  # as from a web page that answers every path
+            raise Refused(self.quoted(str(error)), _NOT_FOUND) from None
+        if is_error(found) or not isinstance(found, dict):
+            raise Refused(f"{self.name} answered HTTP 200: {self.quoted(text)}")
+        return found
 
     def _request(self, path: str, body: Json = None) -> Json:
         wait = 0.0
@@ -122,49 +152,56 @@ class Client:
             except (httpx.TimeoutException, TimeoutError):
                 raise LabError(f"{self.name} timed out after {self.timeout:g} s. Raise --timeout.") from None
             except httpx.HTTPError as error:
-                problem = f"cannot be reached ({self._quoted(repr(error))})"
+                status, problem = 0, f"cannot be reached ({self.quoted(repr(error))})"
                 continue
-            problem = f"answered HTTP {status}: {self._quoted(text)}"
             if status == 200:
-                found = next(replies.documents(text, f"The answer of {self.name}"), None)
-                if replies.is_error(found):
-                    raise LabError(f"{self.name} {problem}")
-                return found
-            if status in (401, 403):
-                raise LabError(f"{self.name} refused the request (HTTP {status}). Set {OWN_KEY} to its API key.")
+                return self._read(text)
+            if status in _NEEDS_A_KEY:
+                raise Refused(f"{self.name} refused the request (HTTP {status}). Set {OWN_KEY} to its API key.", status)
+            problem = f"answered HTTP {status}: {self.quoted(text)}"
             if status not in _BUSY:
-                raise (_Unsupported if status in (400, 422) else LabError)(f"{self.name} {problem}")
-        raise LabError(f"After {ATTEMPTS} attempts, {self.name} {problem}")
+                raise Refused(f"{self.name} {problem}", status)
+        message = f"After {ATTEMPTS} attempts, {self.name} {problem}"
+        raise Refused(message, status) if status == _SERVER_ERROR else LabError(message)
+
+    def api(self, endpoint: str, body: Json = None) -> Json:
+        """An endpoint of the OpenAI API. The first path that answers is kept."""
+        refusals = []
+        for path in self._api_paths:
+            try:
+                answer = self._request(path + endpoint, body and {"model": self.model} | body)
+            except Refused as error:
+                if error.status != _NOT_FOUND:
+                    raise
+                refusals.append(error)
+            else:
+                self._api_paths = [path]
+                return answer
+        raise refusals[0]
+
+    def native(self, endpoint: str, body: Json) -> Json:
+        """An endpoint of the server's own, beside that API. Empty if it has none such, or refuses this request."""
+        try:
+            return self._request(self._root + endpoint, {"model": self.model} | body)
+        except Refused:
+            return {}
 
     def _only_model(self) -> str:
         try:
-            (entry,) = self._request("/models")["data"]
-            return str(entry["id"])
+            (self.about,) = self.api("/models")["data"]
+            return str(self.about["id"])
+        except Refused as error:
+            if error.status == _NOT_FOUND:
+                raise LabError(f"{error} Check the address, or name the model with --model.") from None
+            raise
         except LabError:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise LabError(f"{self.name} does not list exactly one model. Name one with --model.") from error
 
-    def score(self, text: str, form: dict[str, Json]) -> Reply:
-        body = {"model": self.model, "prompt": text, "max_tokens": 1, "temperature": 0} | form
-        answer = self._request("/completions", body)
-        try:
-            reply = replies.parse(answer, f"The answer of {self.name}")[0]
-        except LabError as error:
-            raise _Unsupported(self._quoted(str(error))) from None
-        if len(reply.tokens) < 2:
-            raise _Unsupported(f"{self.name} does not return the logprobs of a prompt. Compare saved replies instead.")
-        return reply if reply.given else Reply(reply.tokens, reply.logprobs, len(reply.tokens) - 1)
-
-
-def score_both(a: Client, b: Client, texts: list[str]) -> tuple[list[Reply], list[Reply]]:
-    refusals = []
-    for form in _FORMS:
-        try:
-            pairs = [(a.score(text, form), b.score(text, form)) for text in progress(texts, "Scoring", unit="text")]
-            if any(type(ours.tokens[-1]) is not type(theirs.tokens[-1]) for ours, theirs in pairs):
-                raise _Unsupported("One server names tokens by id, and the other by text.")
-            return [ours for ours, _ in pairs], [theirs for _, theirs in pairs]
-        except _Unsupported as error:
-            refusals.append(error)
-    raise refusals[0]
+    @property
+    def bits_per_weight(self) -> float | None:
+        """llama.cpp lists its model's size."""
+        with suppress(KeyError, TypeError, ZeroDivisionError):
+            return 8 * self.about["meta"]["size"] / self.about["meta"]["n_params"]
+        return None

@@ -26,7 +26,7 @@ _BEYOND_A_FLIP_STEPS = 64  # of the assumed ones: half the height of the best lo
 _WIDE_HEAD, _WIDE_HEAD_STEPS = 0.05, 0.5  # less than both could be a 16-bit model whose head works in float32
 _FLOAT32_OUTLIER = 1e-2
 _FAR_TOKEN_FLOORS, _FAR_TOKEN_ERRORS = 16, 8  # the largest of 100,000 normal errors is under 5 times their rms
-_UNLIKELY, _IMPOSSIBLE = 1e-2, 1e-7  # chances of a stretch of large errors
+_UNLIKELY, IMPOSSIBLE = 1e-2, 1e-7  # chances of a stretch of large errors
 _ENOUGH_POSITIONS = 8
 _STEP_OF_SPREAD = 2**-8  # logits near zero have a fine grid, and are no less noisy for that
 _FLOAT16_STEP = 1 / 8  # of bfloat16's
@@ -45,23 +45,23 @@ class Finding(NamedTuple):
 class Evidence:
     def __init__(self, alignment: Alignment, dtype: str | None) -> None:
         self.alignment, self.dtype = alignment, dtype
-        self.errors, self.sequences = self._column("error"), self._column("sequence")
+        self.errors, self.sequences = self.column("error"), self.column("sequence")
         self._choose_step()
         self.floor = self.step if self.in_16_bits else FLOAT32_NOISE
         self.typical = float(np.median(self.errors))
         self.large = self.errors > LARGE * self.step
-        self.stretch = least_likely(self.large, self.sequences, self._column("position"))
+        self.stretch = least_likely(self.large, self.sequences, self.column("position"))
         self.is_short = len(self.errors) < _ENOUGH_POSITIONS
         self.in_nats = f"the typical position differs by {nats(self.typical)}"
         self.in_steps = f"{self.in_nats}, which is {self.typical / self.step:.1f} steps of 16-bit rounding"
 
-    def _column(self, name: str) -> np.ndarray:
+    def column(self, name: str) -> np.ndarray:
         return np.array([getattr(position, name) for position in self.alignment.positions])
 
     def _choose_step(self) -> None:
         """`step` is that of the dtype that should have run, and `widest_step` what any 16 bits could excuse."""
-        grid = float(np.quantile(self._column("grid"), 0.5, method="lower"))
-        least, assumed = np.median(self._column("spread")) * _STEP_OF_SPREAD, np.median(self._column("assumed_step"))
+        grid = float(np.quantile(self.column("grid"), 0.5, method="lower"))
+        least, assumed = np.median(self.column("spread")) * _STEP_OF_SPREAD, np.median(self.column("assumed_step"))
         self.in_16_bits = self.dtype != "float32" if grid else self.dtype in ("bfloat16", "float16")
         self.step = self.widest_step = float(max(grid, least) if grid else assumed)
         if self.dtype == "float16":
@@ -72,7 +72,7 @@ class Evidence:
     def _is_beyond_float32(self) -> bool:
         if self.in_16_bits:
             return False
-        has_outlier = (self.errors[self._column("sure")] > _FLOAT32_OUTLIER).any()
+        has_outlier = (self.errors[self.column("sure")] > _FLOAT32_OUTLIER).any()
         return has_outlier or np.quantile(self.errors, 1 - SOME_LARGE) > FLOAT32_NOISE
 
     def _in_float32_terms(self) -> tuple[float, str]:
@@ -83,7 +83,7 @@ class Evidence:
         size = float(np.median(beyond))
         return size, f"{len(beyond)} of {len(self.errors)} positions differ, by about {nats(size)}"
 
-    def _not_a_number(self) -> Finding | None:
+    def not_a_number(self) -> Finding | None:
         broken = np.isnan(self.errors)
         if not broken.any():
             return None
@@ -101,8 +101,8 @@ class Evidence:
         return Finding(cause, self.errors > FAULT * self.step)
 
     def _confident_choice(self) -> Finding | None:
-        moved = self._column("gap_moved")
-        overturned = self._column("sure") & (moved > max(CONFIDENT * self.step, _CONFIDENT_GAP))
+        moved = self.column("gap_moved")
+        overturned = self.column("sure") & (moved > max(CONFIDENT * self.step, _CONFIDENT_GAP))
         if not overturned.any():
             return None
         most = float(moved[overturned].max())
@@ -111,12 +111,12 @@ class Evidence:
 
     @property
     def stretch_if_impossible(self) -> np.ndarray:
-        return self.large & self.stretch.chosen & (self.stretch.chance < _IMPOSSIBLE)
+        return self.large & self.stretch.chosen & (self.stretch.chance < IMPOSSIBLE)
 
     def _some_positions(self) -> Finding | None:
         count = int(self.large.sum())
         sentence = f"{count} of {len(self.large)} positions differ by more than {nats(LARGE * self.step)}"
-        stands_out = self.typical <= FLOAT32_NOISE and not self.in_16_bits and (self.large & self._column("sure")).any()
+        stands_out = self.typical <= FLOAT32_NOISE and not self.in_16_bits and (self.large & self.column("sure")).any()
         if stands_out or (self.large.mean() > MANY_LARGE and not self.is_short):
             return Finding(logic_bug("some positions", f"{sentence}.", positions=count), self.large)
         if self.stretch_if_impossible.any():
@@ -146,24 +146,24 @@ class Evidence:
         return Finding(precision_defect("too few bits", sentence, typical=size), self.errors > FLOAT32_NOISE)
 
     def fault(self) -> Finding | None:
-        tests = (self._not_a_number, self._most_positions, self._confident_choice, self._some_positions)
+        tests = (self.not_a_number, self._most_positions, self._confident_choice, self._some_positions)
         tests_of_arrays = (self._some_tokens, self._too_much_for_float32)
         return next(filter(None, (test() for test in tests + tests_of_arrays)), None)
 
     def _is_no_flip(self) -> np.ndarray:
         """Large errors that a change of experts would not give."""
-        limit = np.minimum(_BEYOND_A_FLIP, _BEYOND_A_FLIP_STEPS * self._column("assumed_step"))
-        return self.large & ((self.errors > limit) | self._column("is_rescaled"))
+        limit = np.minimum(_BEYOND_A_FLIP, _BEYOND_A_FLIP_STEPS * self.column("assumed_step"))
+        return self.large & ((self.errors > limit) | self.column("is_rescaled"))
 
     def _has_a_far_token(self) -> np.ndarray:
         """Whether any token of the whole vocabulary is much further off than the position's best ones are."""
-        floors = np.maximum(self.floor, self._column("assumed_step") * self.in_16_bits)
-        return self._column("largest_error") > np.maximum(_FAR_TOKEN_FLOORS * floors, _FAR_TOKEN_ERRORS * self.errors)
+        floors = np.maximum(self.floor, self.column("assumed_step") * self.in_16_bits)
+        return self.column("largest_error") > np.maximum(_FAR_TOKEN_FLOORS * floors, _FAR_TOKEN_ERRORS * self.errors)
 
     def _worst_sequence(self) -> tuple[int, float]:
         """The one with the largest typical error, and that in steps. Its own grid may be coarser than the others'."""
         numbers, starts = np.unique(self.sequences, return_index=True)
-        in_steps = self.errors / np.maximum(self._column("grid") * (self.dtype != "float16"), self.step)
+        in_steps = self.errors / np.maximum(self.column("grid") * (self.dtype != "float16"), self.step)
         typical = [np.median(part) * (len(part) >= _ENOUGH_POSITIONS) for part in np.split(in_steps, starts[1:])]
         return int(numbers[np.argmax(typical)]), float(max(typical))
 

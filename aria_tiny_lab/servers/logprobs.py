@@ -9,11 +9,13 @@ import warnings
 from typing import TYPE_CHECKING
 
 from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.prompt import blame_prompt
 from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.dtypes import known_dtype
+from aria_tiny_lab.servers import quantisation
 from aria_tiny_lab.servers.alignment import Outputs, align
 from aria_tiny_lab.servers.evidence import FAULT, FLOAT32_NOISE, LARGE, NOISE, Evidence, Finding, nats
-from aria_tiny_lab.servers.positions import Alignment, Position
+from aria_tiny_lab.servers.positions import Alignment
 from aria_tiny_lab.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -34,14 +36,16 @@ def _rows(evidence: Evidence, verdict: Verdict, finding: Finding | None) -> list
     return rows
 
 
-def _divergence(positions: list[Position]) -> list[str]:
+def _divergence(alignment: Alignment) -> list[str]:
+    positions = alignment.positions
     flips = [each for each in positions if each.reference_top != each.candidate_top and not math.isnan(each.error)]
     if not flips:
         return []
     first = flips[0]
+    expected, got = (alignment.names.get(token) or token for token in (first.reference_top, first.candidate_top))
     margin = nats(first.margin, 3) if math.isfinite(first.margin) else "more than its list shows"
     return [
-        f"First divergence: {first.place}, {first.reference_top!r} against {first.candidate_top!r}, "
+        f"First divergence: {first.place}, {expected!r} against {got!r}, "
         f"where the reference's margin is {margin}. First choices differ at {len(flips)} of the positions."
     ]
 
@@ -73,8 +77,7 @@ def _when_clean(evidence: Evidence) -> tuple[str, list[str]]:
     return f"{reason}.", limits
 
 
-def compare_logprobs(reference: Outputs, candidate: Outputs, dtype: "str | torch.dtype | None" = None) -> Report:
-    alignment = align(reference, candidate)
+def _judge(alignment: Alignment, dtype: str | None, quantised: bool) -> Report:
     coverage = _coverage(alignment)
     left_out = [f"Not compared in full: {what}." for what in coverage.dropped]
     if not alignment.positions:
@@ -83,32 +86,65 @@ def compare_logprobs(reference: Outputs, candidate: Outputs, dtype: "str | torch
         )
         return Report(Verdict.INCONCLUSIVE, None, None, [advice, *left_out], [], coverage=coverage)
 
-    evidence = Evidence(alignment, known_dtype(dtype) if dtype else None)
+    evidence = Evidence(alignment, dtype)
     sequences = "1 sequence" if coverage.requests == 1 else f"{coverage.requests} sequences"
-    notes = [f"Compared {coverage.comparisons} positions in {sequences}.", *_divergence(alignment.positions)]
-    if finding := evidence.fault():
+    notes = [f"Compared {coverage.comparisons} positions in {sequences}.", *_divergence(alignment)]
+    finding = evidence.fault()
+    doubt = None if finding else evidence.doubt()
+    if quantised and (finding or doubt):
+        finding = quantisation.fault_beyond(evidence)
+        doubt = quantisation.doubt(evidence)
+    if finding:
         cause, place = finding.cause, alignment.positions[finding.blamed.argmax()].place
         notes += [*left_out, "Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can."]
+        if not quantised:
+            notes.append(quantisation.reminder(evidence))
         rows = _rows(evidence, cause.verdict, finding)
         return Report(cause.verdict, place, cause.sentence, notes, rows, {}, place, cause.kind, cause.numbers, coverage)
 
-    doubt = evidence.doubt()
     verdict = Verdict.INCONCLUSIVE if doubt or left_out else Verdict.NOISE
     reason, limits = (doubt, []) if doubt else _when_clean(evidence)
     notes = [*left_out, reason[0].upper() + reason[1:], *notes, *limits]
     return Report(verdict, None, None, notes, _rows(evidence, verdict, None), coverage=coverage)
 
 
+def add_doubt(report: Report, doubt: str) -> None:
+    """It leads the notes, and a clean verdict becomes inconclusive."""
+    report.notes.insert(0, doubt)
+    if report.verdict == Verdict.NOISE:
+        report.verdict = Verdict.INCONCLUSIVE
+
+
+def compare_logprobs(
+    reference: Outputs, candidate: Outputs, dtype: "str | torch.dtype | None" = None, quantised: bool = False
+) -> Report:
+    alignment = align(reference, candidate)
+    if alignment.prompt_fault:
+        report = Report(Verdict.LOGIC, None, None, ["No logprobs were compared, since their contexts differ."], [])
+        blame_prompt(report, alignment.prompt_fault)
+        return report
+    report = _judge(alignment, known_dtype(dtype) if dtype else None, quantised)
+    if alignment.prompt_doubt:
+        add_doubt(report, alignment.prompt_doubt)
+    return report
+
+
 def assert_logprobs_agree(
-    reference: Outputs, candidate: Outputs, *, dtype: "str | torch.dtype | None" = None, strict: bool = False
+    reference: Outputs,
+    candidate: Outputs,
+    *,
+    dtype: "str | torch.dtype | None" = None,
+    strict: bool = False,
+    quantised: bool = False,
 ) -> Report:
     """Raise AssertionError if two runs differ by more than rounding, or if nothing could be compared.
 
     If their outputs cannot tell, warn, or with `strict` raise. Give each side as logits or logprobs of the same tokens,
     [..., vocabulary], or as a server's reply: a dict, a list of them, or a file's path. `dtype` is the narrower run's.
+    With `quantised`, an error that coarse weights could explain is inconclusive.
     """
     __tracebackhide__ = True
-    report = compare_logprobs(reference, candidate, dtype)
+    report = compare_logprobs(reference, candidate, dtype, quantised)
     is_open = report.verdict == Verdict.INCONCLUSIVE
     if report.verdict.is_fault or (is_open and strict) or not report.coverage.comparisons:
         raise AssertionError(repr(report))

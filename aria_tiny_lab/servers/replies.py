@@ -1,23 +1,27 @@
-"""Logprobs as OpenAI-compatible servers return them: completions, chat and `prompt_logprobs`, live or saved."""
+"""Logprobs as servers return them, live or saved: completions, chat and `prompt_logprobs`.
 
-import json
+`formats` first rewrites other formats as these, and `streams` joins their chunks.
+"""
+
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import read_text
+from aria_tiny_lab.servers.documents import MAX_BYTES, Json, documents
+from aria_tiny_lab.servers.formats import as_choices
+from aria_tiny_lab.servers.streams import joined
 
-Json = Any
 Token = int | str  # an id where the server gave one, else the token's text
 Known = dict[Token, float]  # the logprobs that a reply lists at one position
 UNKNOWN = -1  # in place of a token that a reply does not name
-MAX_BYTES = 64 * 2**20
 _MISSING = -9999.0  # vLLM's stand-in for minus infinity, and for a value that it does not have
 _ABOVE_ZERO = 1e-3  # a logprob may round to a little more than 0
+_ID = re.compile(r"token_id:(\d+)")
 
 
 @dataclass
@@ -27,16 +31,40 @@ class Reply:
     tokens: list[Token]
     logprobs: list[Known]
     given: int = 0  # how many of the tokens were the prompt's, and not the model's choice
+    # What only some replies say:
+    names: dict[Token, str] = field(default_factory=dict, compare=False)  # the text of the ids
+    prompt_ids: list[int] | None = field(default=None, compare=False)
+    prompt_length: int | None = field(default=None, compare=False)
+    custom_id: str | None = field(default=None, compare=False)  # the request's name in a batch
+    merged: list[int] = field(default_factory=list, compare=False)  # positions that stand for several tokens
+
+    @property
+    def holds_prompt(self) -> bool:
+        """Nothing predicts a prompt's first token."""
+        return bool(self.given or (self.logprobs and not self.logprobs[0]))
+
+    @property
+    def is_by_id(self) -> bool:
+        listed = (token for known in self.logprobs for token in known)
+        return isinstance(next(listed, UNKNOWN), int)
+
+    def cut(self, length: int) -> "Reply":
+        return replace(self, tokens=self.tokens[:length], logprobs=self.logprobs[:length])
+
+
+def text_of(text: Json, raw_bytes: Json = None) -> str:
+    """A token's bytes where they are given, since its text may be a part of a character."""
+    if isinstance(raw_bytes, list) and raw_bytes:
+        return bytes(map(int, raw_bytes)).decode(errors="backslashreplace")
+    if not isinstance(text, str):
+        raise TypeError(f"a token is {type(text).__name__}, not text")
+    return text
 
 
 def _token(text: Json, raw_bytes: Json = None) -> Token:
-    if not isinstance(text, str):
-        raise TypeError(f"a token is {type(text).__name__}, not text")
-    if by_id := re.fullmatch(r"token_id:(\d+)", text):
+    if by_id := _ID.fullmatch(text_of(text)):
         return int(by_id[1])
-    if isinstance(raw_bytes, list) and raw_bytes:
-        return bytes(map(int, raw_bytes)).decode(errors="backslashreplace")
-    return text
+    return text_of(text, raw_bytes)
 
 
 def _known(entries: Iterable[tuple[Token, Json]]) -> Known:
@@ -78,16 +106,35 @@ def _from_prompt_logprobs(entries: list[Json], ids: list[int] | None) -> Reply:
     entries = [entry or {} for entry in entries]
     logprobs = [_known((int(key), fields["logprob"]) for key, fields in entry.items()) for entry in entries]
     tokens: list[Token] = [ids[at] for at in range(len(entries))] if ids else _own_tokens(entries)
-    return Reply(tokens, logprobs, given=len(tokens))
+    reply = Reply(tokens, logprobs, given=len(tokens))
+    for entry in entries:
+        for key, fields in entry.items():
+            if fields.get("decoded_token") is not None:
+                reply.names[int(key)] = text_of(fields["decoded_token"])
+    return reply
+
+
+def _is_merged(entry: Json) -> bool:
+    """llama.cpp gives one entry for all the tokens of a character: the last one's, with the bytes of them all."""
+    own = entry.get("bytes") or []
+    listed = [each for each in entry.get("top_logprobs") or () if "id" in each and each["id"] == entry.get("id")]
+    return any(len(each.get("bytes") or own) < len(own) and not bytes(own).isascii() for each in listed)
 
 
 def _from_chat(content: list[Json]) -> Reply:
     reply = Reply([], [])
-    for at in content:
-        listed = [at, *(at.get("top_logprobs") or ())]
-        entries = [(_token(each["token"], each.get("bytes")), each["logprob"]) for each in listed]
+    for position, at in enumerate(content):
+        entries = []
+        for each in (at, *(at.get("top_logprobs") or ())):
+            token = _token(each["token"], each.get("bytes"))
+            if isinstance(each.get("id"), int):
+                reply.names[each["id"]] = str(token)
+                token = each["id"]
+            entries.append((token, each["logprob"]))
         reply.tokens.append(entries[0][0])
         reply.logprobs.append(_with_own(entries[0], entries[1:]))
+        if _is_merged(at):
+            reply.merged.append(position)
     return reply
 
 
@@ -119,60 +166,63 @@ def _from_choice(choice: Json, body: Json) -> list[Reply]:
 
 def _from_choices(body: Json) -> list[Reply]:
     choices = sorted(body["choices"], key=lambda choice: choice.get("index", 0))
-    return [reply for choice in choices for reply in _from_choice(choice, body)]
+    prompt_length = (body.get("usage") or {}).get("prompt_tokens")
+    replies = []
+    for choice in choices:
+        prompt_ids = choice.get("prompt_token_ids") or body.get("prompt_token_ids")
+        for reply in _from_choice(choice, body):
+            reply.custom_id = body.get("custom_id")
+            reply.prompt_ids = list(map(int, prompt_ids)) if prompt_ids else None
+            if prompt_length and len(choices) == 1:  # otherwise it may be a sum over several prompts
+                reply.prompt_length = int(prompt_length)
+            replies.append(reply)
+    return replies
 
 
-# The reply formats: the list by which a body is recognised, and the function that reads such a body.
-_FORMATS: dict[str, Callable[[Json], list[Reply]]] = {"choices": _from_choices}
-
-
-def is_error(body: Json) -> bool:
-    return isinstance(body, dict) and bool(body.get("error") or body.get("object") == "error")
-
-
-def _sequences(body: Json, source: str) -> list[Reply]:
-    if is_error(body):
-        error_text = one_line(json.dumps(body.get("error") or body), 200)
-        raise LabError(f"{source} is a server's error, not a reply: {error_text}")
-    readers = [read for key, read in _FORMATS.items() if isinstance(body, dict) and isinstance(body.get(key), list)]
-    if not readers:
-        raise LabError(f"{source} is not a completions or chat reply: it has no list of {' or '.join(_FORMATS)}.")
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
     try:
-        replies = readers[0](body)
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, OverflowError) as error:
+        yield
+    except LabError:
+        raise
+    except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise LabError(f"{source} has malformed logprobs ({one_line(error)}).") from error
-    values = [value for reply in replies for known in reply.logprobs for value in known.values()]
-    if any(value > _ABOVE_ZERO for value in values):
+
+
+def _numbered(bodies: list[Json], source: str) -> Iterator[tuple[Json, str]]:
+    for number, body in enumerate(bodies, 1):
+        yield body, f"{source} (reply {number})" if len(bodies) > 1 else source
+
+
+def sequences(bodies: list[Json], source: str) -> list[Reply]:
+    """Those in these responses. A choice that has no logprobs gives an empty one."""
+    rewritten = []
+    for body, name in _numbered(bodies, source):
+        with _reading(name):
+            rewritten.append(as_choices(body, name))
+    with _reading(source):
+        whole = joined(rewritten)
+    replies = []
+    for body, name in _numbered(whole, source):
+        with _reading(name):
+            replies += _from_choices(body)
+    if any(value > _ABOVE_ZERO for reply in replies for known in reply.logprobs for value in known.values()):
         raise LabError(f"{source} holds values above 0, so they are logits. Serve with --logprobs-mode raw_logprobs.")
     return replies
 
 
 def parse_all(bodies: list[Json], source: str) -> list[Reply]:
-    """The sequences in these responses."""
-    replies = []
-    for number, body in enumerate(bodies, 1):
-        replies += _sequences(body, f"{source} (reply {number})" if len(bodies) > 1 else source)
+    replies = sequences(bodies, source)
     if not any(reply.tokens for reply in replies):
-        raise LabError(f'{source} holds no logprobs. Ask for them: "logprobs": 5, or "prompt_logprobs": 5.')
+        raise LabError(
+            f'{source} holds no logprobs. Ask for them: "logprobs": 5 in a completion, '
+            '"logprobs": true with "top_logprobs": 5 in a chat, or "n_probs": 5 in llama.cpp\'s own format.'
+        )
     return replies
 
 
 def parse(body: Json, source: str) -> list[Reply]:
     return parse_all([body], source)
-
-
-def documents(text: str, source: str) -> Iterator[Json]:
-    """Each JSON value in `text`: one, or several in a row as in JSON Lines. A list counts as its items."""
-    decoder, at = json.JSONDecoder(), 0
-    value_start = re.compile(r"[^\s\ufeff]")  # files that were joined may each bring a byte-order mark
-    while start := value_start.search(text, at):
-        try:
-            value, at = decoder.raw_decode(text, start.start())
-        except RecursionError:
-            raise LabError(f"{source} is nested more deeply than any reply is.") from None
-        except ValueError as error:
-            raise LabError(f"{source} is not JSON or JSON Lines: {error}.") from error
-        yield from value if isinstance(value, list) else [value]
 
 
 def load(path: str | PathLike) -> list[Reply]:

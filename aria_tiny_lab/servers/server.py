@@ -1,0 +1,122 @@
+"""A live server as one side of a comparison: find out how it can be made to score a text, and ask that way."""
+
+from collections.abc import Sequence
+
+from aria_tiny_lab.diagnosis.prompt import Chat
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.progress import progress
+from aria_tiny_lab.servers import replies, tokenising
+from aria_tiny_lab.servers.client import Client, Refused
+from aria_tiny_lab.servers.documents import Json
+from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
+from aria_tiny_lab.servers.side import TOP, Tokenised
+
+Prompt = str | list[int]
+_FEW = 5  # the most logprobs that OpenAI's completions allow
+_BY_ID = {"return_tokens_as_token_ids": True}  # as text, tokens can overwrite each other
+# Ways to ask, best first: for the logprobs of a whole prompt, and for those of the next token.
+_PROMPT_FORMS: list[Json] = [
+    {"echo": True, "logprobs": TOP} | _BY_ID,
+    {"echo": True, "logprobs": _FEW},
+    {"prompt_logprobs": _FEW},
+]
+_TOKEN_FORMS: list[Json] = [{"logprobs": TOP} | _BY_ID, {"logprobs": _FEW}]
+# llama.cpp gives no logprobs with a token that is part of a character. This makes it choose a whole one, and leaves
+# the logprobs as they are, since it takes them from before sampling.
+_WHOLE_CHARACTER = {"grammar": 'root ::= "a"'}
+
+
+class Server:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.name = client.name
+        self.model = client.model
+        self.notes: list[str] = []
+        self.bits_per_weight = client.bits_per_weight
+        self._prompt_forms = _PROMPT_FORMS  # those that are still worth trying
+        self._token_forms = _TOKEN_FORMS
+        self._refusal: Refused | None = None  # the latest
+        self._names: dict[Token, str] = {}
+
+    def tokenise(self, prompt: str | Chat) -> Tokenised | None:
+        return tokenising.tokenise(self.client, prompt)
+
+    def random_ids(self, rows: int) -> list[list[int]]:
+        return []
+
+    def _read(self, answer: Json) -> Reply:
+        try:
+            found = replies.sequences([answer], f"The answer of {self.name}")
+        except LabError as error:
+            raise LabError(self.client.quoted(str(error))) from None
+        reply = found[0] if found else Reply([], [])
+        self._names |= reply.names
+        return reply
+
+    def _complete(self, prompt: Prompt, form: Json) -> Reply:
+        return self._read(self.client.api("/completions", {"prompt": prompt, "max_tokens": 1, "temperature": 0} | form))
+
+    def _try(self, prompt: Prompt, form: Json) -> Reply | None:
+        """None if it refuses that form, or makes more or fewer tokens of a prompt that is given as ids."""
+        try:
+            reply = self._complete(prompt, form)
+        except Refused as error:
+            if not error.is_of_the_form:
+                raise
+            self._refusal = error
+            return None
+        is_changed = isinstance(prompt, list) and reply.prompt_length not in (None, len(prompt))
+        return None if is_changed else reply
+
+    def _whole_prompt(self, prompt: Prompt) -> Reply | None:
+        for form in self._prompt_forms:
+            reply = self._try(prompt, form)
+            if reply and reply.holds_prompt and len(reply.tokens) > 1:
+                self._prompt_forms = [form]
+                reply.given = reply.given or len(reply.tokens) - 1
+                return reply
+        return None
+
+    def _from_ollama(self, prompt: Prompt) -> Reply | None:
+        """Its /v1/completions drops the logprobs."""
+        options = {"num_predict": 1, "temperature": 0}
+        body = {"prompt": prompt, "raw": True, "stream": False, "logprobs": True, "top_logprobs": TOP}
+        answer = self.client.native("/api/generate", body | {"options": options})
+        return self._read(answer) if answer else None
+
+    def _next_token(self, prompt: Prompt) -> Known:
+        """Empty if no way of asking gives its logprobs."""
+        for form in self._token_forms:
+            reply = self._try(prompt, form)
+            if reply and not reply.tokens:
+                reply = self._try(prompt, form | _WHOLE_CHARACTER)
+            if reply and reply.tokens:
+                self._token_forms = [form]
+                return reply.logprobs[0]
+        reply = self._from_ollama(prompt) if isinstance(prompt, str) else None
+        return reply.logprobs[0] if reply and reply.tokens else {}
+
+    def _after_each(self, prefixes: Sequence[Prompt]) -> list[Known] | None:
+        """None if the first gets no answer. Shortest first, so that the server's cache saves it most of the work."""
+        first = self._next_token(prefixes[0])
+        if not first:
+            return None
+        return [first, *map(self._next_token, progress(prefixes[1:], "Asking at each prefix", unit="token"))]
+
+    def score(self, prompt: Prompt) -> Reply | None:
+        if reply := self._whole_prompt(prompt):
+            return reply
+        if isinstance(prompt, str):
+            return None
+        logprobs = self._after_each([prompt[:length] for length in range(1, len(prompt) + 1)])
+        if logprobs is None:
+            return None
+        self._prompt_forms = []
+        self.notes = [f"{self.name} does not score a prompt, so it was asked for one token after each prefix."]
+        return Reply([UNKNOWN] * (len(prompt) + 1), [{}, *logprobs], len(prompt), self._names)
+
+    def after_each(self, prefixes: list[str]) -> Reply:
+        logprobs = self._after_each(prefixes)
+        if logprobs is None:
+            raise self._refusal or LabError(f"{self.name} returns no logprobs, however they are asked for.")
+        return Reply([UNKNOWN] * (len(prefixes) + 1), [{}, *logprobs], len(prefixes), self._names)

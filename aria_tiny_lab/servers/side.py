@@ -1,0 +1,42 @@
+"""What `compare` asks of a live side, which is a server or a model."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from aria_tiny_lab.diagnosis.prompt import Chat
+from aria_tiny_lab.servers.replies import Reply, Token
+
+TOP = 20  # logprobs that are asked for at each position
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    """What a side makes of a prompt. Some servers say only how many tokens."""
+
+    length: int
+    tokens: list[Token] = field(default_factory=list)
+    names: dict[Token, str] = field(default_factory=dict)  # the text of the ids
+
+    @property
+    def ids(self) -> list[int]:
+        """Empty if the tokens are not given as ids."""
+        return [token for token in self.tokens if isinstance(token, int)]
+
+
+class Side(Protocol):
+    name: str
+    model: str
+    notes: list[str]  # on how it had to be asked
+    bits_per_weight: float | None  # if a server says
+
+    def tokenise(self, prompt: str | Chat) -> Tokenised | None:
+        """None if it does not say."""
+
+    def score(self, prompt: str | list[int]) -> Reply | None:
+        """The logprobs at each position. None if it cannot score a prompt of that kind."""
+
+    def after_each(self, prefixes: list[str]) -> Reply:
+        """The logprobs of the token that follows each text, as the positions of one sequence."""
+
+    def random_ids(self, rows: int) -> list[list[int]]:
+        """Prompts for a side that cannot read text. Empty if it can."""
