@@ -9,6 +9,7 @@ import pytest
 import support
 import torch
 
+from aria_tiny_lab.course.llama_cpp import find_server
 from aria_tiny_lab.devices import gpu_count
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.rms_norm.kernels import find_kernel
@@ -22,6 +23,7 @@ HAVE = {
     "aiter": lambda: find_kernel("aiter"),
     "vllm": lambda: not why_not(),
     "triton": lambda: find_kernel("triton"),
+    "llama_cpp": find_server,
 }
 
 

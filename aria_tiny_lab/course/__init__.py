@@ -12,6 +12,7 @@ __getattr__, __all__ = lazy_names(
         "course.faults.local": "rope_pairs skip_renormalisation",
         "course.faults.subjects": "HELD_OUT SUBJECTS",
         "course.further": "chosen_sizes further_aria further_mixtral",
+        "course.llama_cpp": "llama_server smollm2_gguf",
         "course.mystery": "Mystery",
         "course.page": "choices in_vllm note optional say show show_html slider source table",
         "devices": "device_for device_name",

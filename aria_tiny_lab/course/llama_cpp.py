@@ -23,7 +23,7 @@ from aria_tiny_lab.models.hub import DONOR, weight_files
 from aria_tiny_lab.vllm_engine.serving import LOOPBACK, free_port
 
 KINDS = ("F16", "Q8_0", "Q4_0")
-_START_SECONDS, _POLL_SECONDS = 120, 0.1
+_START_SECONDS, _POLL_SECONDS = 120, 0.05
 _CONTEXT = 1024
 
 

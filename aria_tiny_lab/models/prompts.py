@@ -16,6 +16,10 @@ def random_tokens(vocab_size: int, rows: int, length: int, seed: int = 0) -> tor
     return torch.randint(margin, vocab_size - margin, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
+def token_limit(checkpoint: Checkpoint) -> int:
+    return min(getattr(checkpoint.text_config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS)
+
+
 def encode(checkpoint: Checkpoint, text: str, what: str, at_least: int = 1, spare: int = 1) -> list[int]:
     """Tokens for `text`, leaving `spare` positions for the model's answer."""
     if not text.strip():
@@ -25,7 +29,7 @@ def encode(checkpoint: Checkpoint, text: str, what: str, at_least: int = 1, spar
             f"{checkpoint.name} has no tokenizer, so it cannot read a {what}. Leave it out for random tokens."
         )
     ids = checkpoint.tokenizer(text, verbose=False)["input_ids"]
-    limit = min(getattr(checkpoint.text_config, "max_position_embeddings", MAX_TOKENS), MAX_TOKENS) - spare
+    limit = token_limit(checkpoint) - spare
     if len(ids) < at_least:
         raise LabError(f"The {what} is too short: it has {len(ids)} token, and scoring needs {at_least}.")
     if len(ids) > limit:

@@ -69,6 +69,8 @@ def compare(
         raise LabError("Give two server addresses (http://...) or two files, not one of each. Either may be a model.")
     if _Kind.FILE in kinds and (text is not None or model is not None):
         raise LabError("--text and --model are for servers. Saved replies are compared as they are.")
+    if _Kind.SERVER not in kinds and model is not None:
+        raise LabError("--model says which model to ask a server for, and neither side is a server.")
     if text is not None and not text.strip():
         raise LabError("The text is empty.")
     if set(kinds) == {_Kind.FILE}:
@@ -78,7 +80,7 @@ def compare(
 
     from aria_tiny_lab.runs import compare_live
 
-    if kinds[0] == _Kind.FILE or kinds[1] == _Kind.FILE:
+    if _Kind.FILE in kinds:
         report, names = compare_live.file_and_model(a, b, kinds[0] == _Kind.FILE, dtype, quantised)
     else:
         reference = compare_live.open_side(a, "A", kinds[0] == _Kind.SERVER, model, "float32", timeout)

@@ -11,7 +11,7 @@ from aria_tiny_lab.devices import parse_dtype
 from aria_tiny_lab.diagnosis.prompt import Chat, tokens_of
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Model, resolve
-from aria_tiny_lab.models.prompts import encode, random_tokens
+from aria_tiny_lab.models.prompts import encode, random_tokens, token_limit
 from aria_tiny_lab.processes.capacity import require_memory
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 from aria_tiny_lab.servers.side import TOP, Tokenised
@@ -62,6 +62,9 @@ class ScoredModel:
         """The best tokens after each one, and the one that does follow."""
         if not all(0 <= token < self.checkpoint.text_config.vocab_size for token in ids):
             raise LabError(f"The other side has token ids that {self.name} lacks, so it is another model.")
+        limit = token_limit(self.checkpoint)
+        if len(ids) > limit:
+            raise LabError(f"A sequence has {len(ids)} tokens, and the limit for {self.name} is {limit}. Shorten it.")
         logits = self._network(input_ids=torch.tensor([ids])).logits[0]
         listed = []
         for row, following in zip(logits, [*ids[1:], None], strict=True):

@@ -27,7 +27,7 @@ def _from_llama_cpp(body: Json, source: str) -> Json:
 
 def _from_ollama(body: Json, source: str) -> Json:
     """Its /api/generate and /api/chat."""
-    return _chunk(body.get("logprobs"), body["done"])
+    return _chunk(body.get("logprobs"), body["done"], body.get("prompt_eval_count"))
 
 
 def _from_response(body: Json, source: str) -> Json:

@@ -1,17 +1,19 @@
 """A live server as one side of a comparison: find out how it can be made to score a text, and ask that way."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from aria_tiny_lab.diagnosis.prompt import Chat
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.progress import progress
-from aria_tiny_lab.servers import replies, tokenising
+from aria_tiny_lab.servers import ollama, replies, tokenising
 from aria_tiny_lab.servers.client import Client, Refused
 from aria_tiny_lab.servers.documents import Json
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 from aria_tiny_lab.servers.side import TOP, Tokenised
 
 Prompt = str | list[int]
+Way = Callable[[Prompt], Reply | None]  # of asking for the token after a prompt
 _FEW = 5  # the most logprobs that OpenAI's completions allow
 _BY_ID = {"return_tokens_as_token_ids": True}  # as text, tokens can overwrite each other
 # Ways to ask, best first: for the logprobs of a whole prompt, and for those of the next token.
@@ -34,7 +36,6 @@ class Server:
         self.notes: list[str] = []
         self.bits_per_weight = client.bits_per_weight
         self._prompt_forms = _PROMPT_FORMS  # those that are still worth trying
-        self._token_forms = _TOKEN_FORMS
         self._refusal: Refused | None = None  # the latest
         self._names: dict[Token, str] = {}
 
@@ -77,31 +78,29 @@ class Server:
                 return reply
         return None
 
+    def _from_completions(self, form: Json, prompt: Prompt) -> Reply | None:
+        reply = self._try(prompt, form)
+        if reply and not reply.tokens:
+            return self._try(prompt, form | _WHOLE_CHARACTER)
+        return reply
+
     def _from_ollama(self, prompt: Prompt) -> Reply | None:
-        """Its /v1/completions drops the logprobs."""
-        options = {"num_predict": 1, "temperature": 0}
-        body = {"prompt": prompt, "raw": True, "stream": False, "logprobs": True, "top_logprobs": TOP}
-        answer = self.client.native("/api/generate", body | {"options": options})
+        answer = ollama.next_token(self.client, prompt) if isinstance(prompt, str) else None
         return self._read(answer) if answer else None
 
-    def _next_token(self, prompt: Prompt) -> Known:
-        """Empty if no way of asking gives its logprobs."""
-        for form in self._token_forms:
-            reply = self._try(prompt, form)
-            if reply and not reply.tokens:
-                reply = self._try(prompt, form | _WHOLE_CHARACTER)
-            if reply and reply.tokens:
-                self._token_forms = [form]
-                return reply.logprobs[0]
-        reply = self._from_ollama(prompt) if isinstance(prompt, str) else None
+    def _next_token(self, way: Way, prompt: Prompt) -> Known:
+        """Empty if that way of asking gives no logprobs."""
+        reply = way(prompt)
         return reply.logprobs[0] if reply and reply.tokens else {}
 
     def _after_each(self, prefixes: Sequence[Prompt]) -> list[Known] | None:
-        """None if the first gets no answer. Shortest first, so that the server's cache saves it most of the work."""
-        first = self._next_token(prefixes[0])
-        if not first:
-            return None
-        return [first, *map(self._next_token, progress(prefixes[1:], "Asking at each prefix", unit="token"))]
+        """None if no way of asking works. The longest is tried first, so a text that is too long fails at once."""
+        ways: list[Way] = [partial(self._from_completions, form) for form in _TOKEN_FORMS]
+        for way in [*ways, self._from_ollama]:
+            if last := self._next_token(way, prefixes[-1]):
+                rest = progress(prefixes[:-1], "Asking at each prefix", unit="token", mininterval=1)
+                return [*(self._next_token(way, prefix) for prefix in rest), last]
+        return None
 
     def score(self, prompt: Prompt) -> Reply | None:
         if reply := self._whole_prompt(prompt):
@@ -116,6 +115,7 @@ class Server:
         return Reply([UNKNOWN] * (len(prompt) + 1), [{}, *logprobs], len(prompt), self._names)
 
     def after_each(self, prefixes: list[str]) -> Reply:
+        self._refusal = None
         logprobs = self._after_each(prefixes)
         if logprobs is None:
             raise self._refusal or LabError(f"{self.name} returns no logprobs, however they are asked for.")

@@ -1,10 +1,11 @@
 """Ask a server which tokens it makes of a text or a chat."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from aria_tiny_lab.diagnosis.prompt import Chat
 from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.servers import replies
+from aria_tiny_lab.servers import ollama, replies
 from aria_tiny_lab.servers.client import Client, Refused
 from aria_tiny_lab.servers.documents import Json
 from aria_tiny_lab.servers.replies import Token, text_of
@@ -51,7 +52,7 @@ def _read_answer(answer: Json) -> Tokenised | None:
 
 
 def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
-    """Behind a gateway there is only the OpenAI API. Its reply may hold the prompt's tokens, or their number."""
+    """The reply may hold the prompt's tokens, or their number."""
     endpoint, body = "/chat/completions", {"messages": prompt}
     forms: list[Json] = [{"return_token_ids": True}, {}]
     if isinstance(prompt, str):
@@ -59,12 +60,23 @@ def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
         forms = [{"return_token_ids": True, "echo": True, "logprobs": 1}, {"echo": True, "logprobs": 1}, {}]
     for form in forms:
         try:
-            return _read_answer(client.api(endpoint, body | {"max_tokens": 1, "temperature": 0} | form))
+            answer = client.api(endpoint, body | {"max_tokens": 1, "temperature": 0} | form)
         except Refused as error:
-            if not error.is_of_the_form:
-                break
+            if error.is_of_the_form:
+                continue
+            return None
+        if isinstance(prompt, str) and ollama.gave(answer):
+            answer = ollama.next_token(client, prompt)
+        return _read_answer(answer)
     return None
 
 
 def tokenise(client: Client, prompt: str | Chat) -> Tokenised | None:
-    return _ask_tokenizer(client, prompt) or _ask_for_a_token(client, prompt)
+    """What a real request shows comes first, since /tokenize is other code, and may not add what a request adds."""
+    ran = _ask_for_a_token(client, prompt)
+    listed = _ask_tokenizer(client, prompt)
+    if not (ran and listed):
+        return ran or listed
+    if ran.ids:
+        return replace(ran, names=listed.names)
+    return listed if listed.length == ran.length else ran
