@@ -18,6 +18,7 @@ from aria_tiny_lab.processes.group import Group
 
 ROOT = Path(__file__).parent.parent
 MARK = "ARIA_LAB_TEST_MARK"
+WORDS = [f"w{number}" for number in range(195)]
 
 
 def write_small_aria(folder):
@@ -51,6 +52,18 @@ def small_model(kind="llama", dtype=torch.float32, seed=0, **changes):
     if kind != "mamba":
         sizes |= dict(intermediate_size=96, num_attention_heads=4, num_key_value_heads=2)
     return random_model(AutoConfig.for_model(kind, **sizes | changes), seed).to(dtype)
+
+
+def word_tokenizer():
+    """For `small_model`: one token for each of `WORDS`. It adds no BOS by itself."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    vocabulary = {word: token for token, word in enumerate(["<unk>", "<s>", "</s>", "<turn>", "<bot>", *WORDS])}
+    backend = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "<s> {% for message in messages %}<turn> {{ message.content }} {% endfor %}<bot>"
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", chat_template=template)
 
 
 def eventually(condition, seconds=20):

@@ -64,6 +64,8 @@ def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
         except Refused as error:
             if error.is_of_the_form:
                 continue
+            if isinstance(prompt, str):  # it would refuse to score one too
+                raise
             return None
         if isinstance(prompt, str) and ollama.gave(answer):
             answer = ollama.next_token(client, prompt)

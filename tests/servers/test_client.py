@@ -14,10 +14,16 @@ from aria_tiny_lab.servers.client import ATTEMPTS, Client
 
 
 def echo(body):
+    if "max_tokens" not in body or "prompt" not in body:
+        return 404, {}  # it has completions alone
     words = [*body["prompt"].split(), "next"]
     tops = [None, *({word: -0.31, "other": -1.77} for word in words[1:])]
     logprobs = {"tokens": words, "token_logprobs": [None] + [-0.31] * (len(words) - 1), "top_logprobs": tops}
     return 200, {"choices": [{"logprobs": logprobs}]}
+
+
+def complete(server, timeout=60):
+    return Client(f"{server.url}/v1", "A", timeout, "mock").api("/completions", {"prompt": "one two", "max_tokens": 1})
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -56,18 +62,18 @@ def test_both_servers_score_the_same_text_each_with_its_key(server, monkeypatch,
     monkeypatch.setenv("ARIA_LAB_API_KEY_B", "sk-other")
     report = compare(server.url, server.url + suffix, "one two three")
     assert report.verdict == "rounding noise" and len(report.table) == 3
-    assert server.keys == ["Bearer sk-secret", "Bearer sk-other"] * 2
+    assert server.keys[:2] == server.keys[-2:] == ["Bearer sk-secret", "Bearer sk-other"]
     assert "sk-" not in f"{report}{report.provenance}"
 
 
 def test_a_server_that_allows_fewer_logprobs_is_asked_for_fewer(server):
-    server.answer = lambda body: (400, {"error": "at most 5"}) if body["logprobs"] > 5 else echo(body)
+    server.answer = lambda body: (400, {"error": "at most 5"}) if body.get("logprobs", 0) > 5 else echo(body)
     assert compare(server.url, server.url, "one two").verdict == "rounding noise"
 
 
 def test_a_busy_server_is_tried_again(server):
     server.answer = lambda body: (503, {}) if server.posts == 1 else echo(body)
-    assert compare(server.url, server.url, "one two").verdict == "rounding noise" and server.posts == 3
+    assert complete(server) and server.posts == 2
 
 
 @pytest.mark.parametrize(
@@ -77,20 +83,23 @@ def test_a_busy_server_is_tried_again(server):
 def test_retries_are_bounded_and_an_echoed_key_is_never_shown(server, status, message, posts):
     server.answer = lambda body: (status, {"error": "bad key sk-secret"})
     with pytest.raises(LabError, match=message) as caught:
-        compare(server.url, server.url)
+        complete(server)
     assert "sk-secret" not in str(caught.value) and server.posts == posts
+    with pytest.raises(LabError, match=message) as caught:
+        compare(server.url, server.url)
+    assert "sk-secret" not in str(caught.value)
 
 
 def test_a_key_that_comes_back_escaped_is_not_shown(server, monkeypatch):
     monkeypatch.setenv("ARIA_LAB_API_KEY", 'ab"c/d+e')
-    assert Client(server.url, "A")._quoted(r"no ab\"c\/d\u002Be here") == "no [key] here"
+    assert Client(server.url, "A").quoted(r"no ab\"c\/d\u002Be here") == "no [key] here"
 
 
 def test_a_silent_server_times_out(server):
     done = threading.Event()
     server.answer = lambda body: done.wait(30) and None
     with pytest.raises(LabError, match="timed out after 0.2 s"):
-        Client(server.url, "A", 0.2, "mock").score("one two", {})
+        complete(server, 0.2)
     done.set()
 
 
@@ -106,9 +115,9 @@ def test_retry_after_is_obeyed_unless_it_is_beyond_the_timeout(server, monkeypat
     waits = []
     monkeypatch.setattr(client, "time", SimpleNamespace(sleep=waits.append, time=lambda: 0))
     server.answer = lambda body: (429, {}, header) if server.posts % 2 else echo(body)
-    assert Client(server.url, "A", 60, "mock").score("one two", {}).tokens and waits == [0, 7]
+    assert complete(server) and waits == [0, 7]
     with pytest.raises(LabError, match="asks to wait 7 s"):
-        Client(server.url, "A", 3, "mock").score("one two", {})
+        complete(server, 3)
 
 
 def test_headers_that_drip_do_not_outlast_the_timeout():

@@ -1,0 +1,61 @@
+"""Hold a trace's tokens to the text that they are said to come from."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from jinja2 import TemplateError
+
+from aria_tiny_lab.diagnosis.cause import Cause
+from aria_tiny_lab.diagnosis.prompt import Chat, Token, blame_prompt, token_difference, tokens_of
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.tracing.trace import Trace
+
+Text = str | Chat | Sequence[str | Chat]  # one prompt, or one for each of a trace's requests
+
+
+def _is_chat(prompt: object) -> bool:
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return all(isinstance(message, dict) and "role" in message for message in prompt)
+
+
+def _prompts(text: Text, requests: int) -> list[str | Chat]:
+    prompts = list(text) if isinstance(text, list | tuple) and not _is_chat(text) else [text]
+    if not all(isinstance(prompt, str) or _is_chat(prompt) for prompt in prompts):
+        raise LabError('Give the text as a string, or as a chat: a list of messages with a "role" and a "content".')
+    if len(prompts) != requests:
+        raise LabError(
+            f"Give a text for each of the trace's sequences: it has {requests}, and you gave {len(prompts)}."
+        )
+    return cast(list[str | Chat], prompts)
+
+
+def _recorded(trace: Trace, sequence: int) -> list[int]:
+    """The prompt's tokens, without padding."""
+    length = trace.requests[sequence].prompt_length
+    is_token = trace.attention_mask[sequence, :length].bool()
+    return trace.input_ids[sequence, :length][is_token].tolist()
+
+
+def text_fault(trace: Trace, text: Text, tokenizer: Any) -> Cause | None:
+    """The first difference between the trace's prompts and what the reference's tokenizer makes of the text."""
+    if tokenizer is None:
+        raise LabError("To check the text, give the reference's tokenizer too.")
+    for sequence, prompt in enumerate(_prompts(text, len(trace.requests))):
+        try:
+            expected = tokens_of(tokenizer, prompt)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise LabError(f"The tokenizer cannot read sequence {sequence}'s text: {one_line(error)}") from error
+        got = _recorded(trace, sequence)
+        names: dict[Token, str] = {token: tokenizer.decode([token]) for token in {*expected, *got}}
+        if cause := token_difference(expected, got, names, f"sequence {sequence}", _is_chat(prompt)):
+            return cause
+    return None
+
+
+def add_text_check(report: Report, fault: Cause | None) -> None:
+    if fault:
+        blame_prompt(report, fault)
+    else:
+        report.notes.append("The trace's prompts are the tokens that the reference's tokenizer makes of the text.")
