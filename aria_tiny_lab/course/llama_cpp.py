@@ -114,7 +114,7 @@ def llama_server(model: Path, *arguments: str) -> Iterator[str]:
     port = free_port(0)
     url = f"http://{LOOPBACK}:{port}"
     command = [program, "--model", str(model), "--threads", "1", "--parallel", "1", "--ctx-size", str(_CONTEXT)]
-    command += ["--device", "none", *arguments, "--host", LOOPBACK, "--port", str(port)]
+    command += ["--device", "none", "--cache-ram", "0", *arguments, "--host", LOOPBACK, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,

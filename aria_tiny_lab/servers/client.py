@@ -22,7 +22,7 @@ _BACK_OFF_SECONDS = 0.5  # for each attempt so far
 _BAD_REQUEST = (400, 422)
 _NEEDS_A_KEY = (401, 403)
 _NOT_FOUND = 404
-_SERVER_ERROR = 500  # also how llama.cpp refuses a chat that its template cannot take
+SERVER_ERROR = 500  # also how llama.cpp refuses a chat that its template cannot take
 _BUSY = (408, 429, 500, 502, 503, 504)
 _ENDPOINT = re.compile(r"(/chat)?/completions$|/responses$|/models$")
 _NATIVE_ENDPOINT = re.compile(r"/completion$|/api/(generate|chat)$")
@@ -162,7 +162,7 @@ class Client:
             if status not in _BUSY:
                 raise Refused(f"{self.name} {problem}", status)
         message = f"After {ATTEMPTS} attempts, {self.name} {problem}"
-        raise Refused(message, status) if status == _SERVER_ERROR else LabError(message)
+        raise Refused(message, status) if status == SERVER_ERROR else LabError(message)
 
     def api(self, endpoint: str, body: Json = None) -> Json:
         """An endpoint of the OpenAI API. The first path that answers is kept."""

@@ -9,6 +9,7 @@ from aria_tiny_lab.progress import progress
 from aria_tiny_lab.servers import ollama, replies, tokenising
 from aria_tiny_lab.servers.client import Client, Refused
 from aria_tiny_lab.servers.documents import Json
+from aria_tiny_lab.servers.one_token import WHOLE_CHARACTER, OneToken
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 from aria_tiny_lab.servers.side import TOP, Tokenised
 
@@ -23,9 +24,6 @@ _PROMPT_FORMS: list[Json] = [
     {"prompt_logprobs": _FEW},
 ]
 _TOKEN_FORMS: list[Json] = [{"logprobs": TOP} | _BY_ID, {"logprobs": _FEW}]
-# llama.cpp gives no logprobs with a token that is part of a character. This makes it choose a whole one, and leaves
-# the logprobs as they are, since it takes them from before sampling.
-_WHOLE_CHARACTER = {"grammar": 'root ::= "a"'}
 
 
 class Server:
@@ -35,12 +33,13 @@ class Server:
         self.model = client.model
         self.notes: list[str] = []
         self.bits_per_weight = client.bits_per_weight
+        self._one_token = OneToken(client)
         self._prompt_forms = _PROMPT_FORMS  # those that are still worth trying
         self._refusal: Refused | None = None  # the latest
         self._names: dict[Token, str] = {}
 
     def tokenise(self, prompt: str | Chat) -> Tokenised | None:
-        return tokenising.tokenise(self.client, prompt)
+        return tokenising.tokenise(self._one_token, prompt)
 
     def random_ids(self, rows: int) -> list[list[int]]:
         return []
@@ -55,7 +54,7 @@ class Server:
         return reply
 
     def _complete(self, prompt: Prompt, form: Json) -> Reply:
-        return self._read(self.client.api("/completions", {"prompt": prompt, "max_tokens": 1, "temperature": 0} | form))
+        return self._read(self._one_token.ask("/completions", {"prompt": prompt} | form))
 
     def _try(self, prompt: Prompt, form: Json) -> Reply | None:
         """None if it refuses that form, or makes more or fewer tokens of a prompt that is given as ids."""
@@ -81,7 +80,7 @@ class Server:
     def _from_completions(self, form: Json, prompt: Prompt) -> Reply | None:
         reply = self._try(prompt, form)
         if reply and not reply.tokens:
-            return self._try(prompt, form | _WHOLE_CHARACTER)
+            return self._try(prompt, form | WHOLE_CHARACTER)
         return reply
 
     def _from_ollama(self, prompt: Prompt) -> Reply | None:

@@ -8,6 +8,7 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers import ollama, replies
 from aria_tiny_lab.servers.client import Client, Refused
 from aria_tiny_lab.servers.documents import Json
+from aria_tiny_lab.servers.one_token import OneToken
 from aria_tiny_lab.servers.replies import Token, text_of
 from aria_tiny_lab.servers.side import Tokenised
 from aria_tiny_lab.servers.spelling import plain_spaces
@@ -51,7 +52,7 @@ def _read_answer(answer: Json) -> Tokenised | None:
     return Tokenised(reply.prompt_length) if reply.prompt_length else None
 
 
-def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
+def _ask_for_a_token(one_token: OneToken, prompt: str | Chat) -> Tokenised | None:
     """The reply may hold the prompt's tokens, or their number."""
     endpoint, body = "/chat/completions", {"messages": prompt}
     forms: list[Json] = [{"return_token_ids": True}, {}]
@@ -60,7 +61,7 @@ def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
         forms = [{"return_token_ids": True, "echo": True, "logprobs": 1}, {"echo": True, "logprobs": 1}, {}]
     for form in forms:
         try:
-            answer = client.api(endpoint, body | {"max_tokens": 1, "temperature": 0} | form)
+            answer = one_token.ask(endpoint, body | form)
         except Refused as error:
             if error.is_of_the_form:
                 continue
@@ -68,15 +69,15 @@ def _ask_for_a_token(client: Client, prompt: str | Chat) -> Tokenised | None:
                 raise
             return None
         if isinstance(prompt, str) and ollama.gave(answer):
-            answer = ollama.next_token(client, prompt)
+            answer = ollama.next_token(one_token.client, prompt)
         return _read_answer(answer)
     return None
 
 
-def tokenise(client: Client, prompt: str | Chat) -> Tokenised | None:
+def tokenise(one_token: OneToken, prompt: str | Chat) -> Tokenised | None:
     """What a real request shows comes first, since /tokenize is other code, and may not add what a request adds."""
-    ran = _ask_for_a_token(client, prompt)
-    listed = _ask_tokenizer(client, prompt)
+    ran = _ask_for_a_token(one_token, prompt)
+    listed = _ask_tokenizer(one_token.client, prompt)
     if not (ran and listed):
         return ran or listed
     if ran.ids:

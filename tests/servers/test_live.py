@@ -158,7 +158,8 @@ def test_a_bos_that_only_real_requests_get_is_never_clean(folder, serve, habit):
 
 def test_two_models_are_compared_in_the_candidates_dtype(folder):
     report = compare(folder, folder, TEXT, dtype="bfloat16")
-    assert report.verdict == "rounding noise" and report.table["error"].max() > 1e-3
+    assert not report.verdict.is_fault and report.table["error"].median() > 1e-3, report
+    assert compare(folder, folder, TEXT).table["error"].max() == 0
 
 
 def test_saved_replies_are_replayed_in_a_model(folder, model, tmp_path):

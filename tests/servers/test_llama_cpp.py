@@ -50,7 +50,7 @@ def test_a_text_beyond_its_context_is_refused_with_the_cause(float16):
 
 def test_a_wrong_rope_base_is_a_logic_bug():
     with llama_server(smollm2_gguf(), "--rope-freq-base", "10000") as url:
-        report = compare(DONOR, url, PASSAGES[0])
+        report = compare(DONOR, url, SHORT)
     assert report.verdict == "logic bug" and report.location != "prompt", report
 
 
