@@ -62,9 +62,10 @@ def check_prompts(a: Side, b: Side, texts: dict[str, str]) -> PromptCheck:
     """`texts` are by name. Built-in chats and an awkward text are tried as well."""
     check = PromptCheck()
     prompts: dict[str, str | Chat] = {**texts, "a text of digits, spaces and other scripts": AWKWARD_TEXT, **CHATS}
-    for what, prompt in prompts.items():
-        expected = a.tokenise(prompt)
-        check.add(what, expected, b.tokenise(prompt))
+    # The first text is asked last, so that a server's cache still holds it when it is scored.
+    made = {what: (a.tokenise(prompt), b.tokenise(prompt)) for what, prompt in reversed(prompts.items())}
+    for what in prompts:
+        check.add(what, *made[what])
     return check
 
 
