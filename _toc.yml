@@ -39,6 +39,8 @@ parts:
     chapters:
       - file: book/commands
       - file: book/api
+      - file: book/servers
+      - file: book/testing
       - file: book/trace_format
       - file: book/limits
       - file: book/benchmarks
