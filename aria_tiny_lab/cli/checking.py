@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aria_tiny_lab.cli.judging import STATUS, result_of
 from aria_tiny_lab.cli.output import Result
+from aria_tiny_lab.cli.parser import given_prompt
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.vllm_engine.arguments import require_usable
@@ -65,9 +66,11 @@ def record(given: Namespace) -> Result:
 
 
 def diagnose(given: Namespace) -> Result:
+    prompts = list(map(given_prompt, given.text or ()))
     from aria_tiny_lab.runs.split import diagnose_file
 
-    return result_of(diagnose_file(given.model, given.trace, given.original, given.quantised), bool(given.out))
+    report = diagnose_file(given.model, given.trace, given.original, given.quantised, prompts)
+    return result_of(report, bool(given.out))
 
 
 def _conclusion(found: "Bisection") -> str:

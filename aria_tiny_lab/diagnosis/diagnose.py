@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from torch import nn
@@ -14,6 +15,7 @@ from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.diagnosis.forcing import OTHER_SHAPE
+from aria_tiny_lab.diagnosis.given_text import Text, add_text_check, text_fault
 from aria_tiny_lab.diagnosis.inputs import with_adapters
 from aria_tiny_lab.diagnosis.inside import site_inside
 from aria_tiny_lab.diagnosis.judge import Judge
@@ -169,12 +171,7 @@ def _judge_with_own_weights(reference: Model, trace: Trace, soundness: Soundness
     return report
 
 
-def diagnose(reference: Model, trace: Trace, *, quantised: bool | str = False) -> Report:
-    """Judge a trace against the trusted transformers model, which is left as it was found.
-
-    `quantised` says that the candidate's weights are meant to be quantised, where its config does not. It may name
-    their number format, such as "int4" or "fp8".
-    """
+def _diagnose(reference: Model, trace: Trace, quantised: bool | str) -> Report:
     stated = None if isinstance(quantised, bool) else named_grid(quantised)
     require_same_architecture(reference, trace)
     if cause := wrong_image_tokens(trace):
@@ -197,4 +194,21 @@ def diagnose(reference: Model, trace: Trace, *, quantised: bool | str = False) -
     with holding(reference, trace.own_weights):
         report = _judge_with_own_weights(reference, trace, soundness, is_declared)
         add_soundness(report, soundness, (original, logprobs_of(reference, trace)), is_declared)
+    return report
+
+
+def diagnose(
+    reference: Model, trace: Trace, *, quantised: bool | str = False, text: Text | None = None, tokenizer: Any = None
+) -> Report:
+    """Judge a trace against the trusted transformers model, which is left as it was found.
+
+    `quantised` says that the candidate's weights are meant to be quantised, where its config does not. It may name
+    their number format, such as "int4" or "fp8". With the `text` or chat that was asked, and the reference's
+    `tokenizer`, the trace's tokens are checked too. For several sequences, give a list of them.
+    """
+    if text is None:
+        return _diagnose(reference, trace, quantised)
+    fault = text_fault(trace, text, tokenizer)
+    report = _diagnose(reference, trace, quantised)
+    add_text_check(report, fault)
     return report

@@ -4,10 +4,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from aria_tiny_lab.diagnosis.cause import Cause
 from aria_tiny_lab.diagnosis.diagnose import diagnose
+from aria_tiny_lab.diagnosis.given_text import Text, add_text_check, text_fault
 from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import require_file_writable
-from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.mapped import load_mapped
 from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.runs import scope
@@ -45,7 +48,21 @@ def record_to_file(options: Options, path: Path) -> Trace:
         return save_recording(setup, setup.record(), path)
 
 
-def diagnose_file(model: str | Path, path: Path, original: str | Path | None = None, quantised: bool = False) -> Report:
+def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Cause | None:
+    if "check" in (trace.run or {}):
+        raise LabError("`aria-lab record` gives vLLM token ids, so this trace has no text to check. Use `compare`.")
+    if checkpoint.tokenizer is None:
+        raise LabError(f"{checkpoint.name} has no tokenizer, so it cannot read a text.")
+    return text_fault(trace, text, checkpoint.tokenizer)
+
+
+def diagnose_file(
+    model: str | Path,
+    path: Path,
+    original: str | Path | None = None,
+    quantised: bool = False,
+    text: Text | None = None,
+) -> Report:
     """A tiny model is made again, from its config and its seed."""
     trace = rank_files.load(path)
     run = trace.run or {}
@@ -58,6 +75,7 @@ def diagnose_file(model: str | Path, path: Path, original: str | Path | None = N
             checkpoint = resolve(model)
         else:
             checkpoint, _ = tiny_checkpoint(resolve(model, weights=False), run["tp"], Path(folder), run.get("pp", 1))
+        fault = _text_fault(checkpoint, trace, text) if text else None
         reference = load_mapped(checkpoint, trace.dtype)
         if "check" in run:
             traces = by_workload(trace)
@@ -68,4 +86,6 @@ def diagnose_file(model: str | Path, path: Path, original: str | Path | None = N
             add_original(report, reference, original, simplest)
     if "check" in run:
         scope.add_scope(report, run["check"], trace.provenance, trace)
+    if text:
+        add_text_check(report, fault)
     return report
