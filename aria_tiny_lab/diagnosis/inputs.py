@@ -64,7 +64,7 @@ def _load_adapters(model: Model, trace: Trace, undo: ExitStack) -> None:
             wrapped.peft_config[name] = config
             wrapped.inject_adapter(holder, name)
         for key, weight in weights.items():
-            matrix = holder.get_submodule(f"{key.removesuffix('.weight')}.{name}")
+            matrix: Model = holder.get_submodule(f"{key.removesuffix('.weight')}.{name}")
             matrix.weight.data = weight.to(matrix.weight.device, trace.dtype).to(matrix.weight.dtype)
     names = [request.adapter or _NO_ADAPTER for request in trace.requests]
     for layer in model.modules():

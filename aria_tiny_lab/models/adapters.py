@@ -46,7 +46,8 @@ def _linear_layers(config: Config) -> dict[str, Model]:
 
 def random_adapter(config: Config, rank: int, seed: int) -> Adapter | None:
     """None for a model that has none of the usual projections."""
-    generator, weights = torch.Generator().manual_seed(seed), {}
+    generator = torch.Generator().manual_seed(seed)
+    weights: dict[str, Tensor] = {}
     layers = {name: layer for name, layer in _linear_layers(config).items() if _TARGETS.search(name)}
     for name, layer in layers.items():
         down = torch.randn(rank, layer.in_features, generator=generator) / layer.in_features**0.5

@@ -128,8 +128,8 @@ def model_diff(before: Trial, after: Trial) -> list[str]:
     lines: list[str] = []
     for module in dict.fromkeys(name.rpartition(".")[0] for name in classes):
         file = f"{module.replace('.', '/')}.py"
-        sources = [_source(trial.version, file) for trial in (before, after)]
-        lines += difflib.unified_diff(*sources, f"{before.version}/{file}", f"{after.version}/{file}", lineterm="")
+        old, new = [_source(trial.version, file) for trial in (before, after)]
+        lines += difflib.unified_diff(old, new, f"{before.version}/{file}", f"{after.version}/{file}", lineterm="")
     return lines
 
 

@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from aria_tiny_lab.processes.ranks import Host
 from aria_tiny_lab.vllm_engine import cpu
@@ -20,7 +21,7 @@ def new_host(runtime: Runtime, environment: dict[str, str], preload: tuple[str, 
 
 
 @contextmanager
-def importing_early(vllm: str | None, python: str | None) -> Iterator[None]:
+def importing_early(vllm: str | None, python: str | Path | None) -> Iterator[None]:
     """Only where there can be no GPU: torch would take seconds to say whether there is one."""
     if any(map(glob.glob, _GPU_DEVICES)):
         yield

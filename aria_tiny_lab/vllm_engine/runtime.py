@@ -18,13 +18,13 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-import aria_tiny_lab
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.cache import cached
 from aria_tiny_lab.processes.ranks import Interpreter
 from aria_tiny_lab.versions import version_of
 from aria_tiny_lab.vllm_engine import cpu, releases
 
+_PACKAGE = Path(__file__).parent.parent
 _OLDEST_PYTHON = [3, 11]
 _PROBE_SECONDS = 60
 _PROBE = """
@@ -43,7 +43,7 @@ print(json.dumps({
 
 
 def _write_bridge(folder: Path) -> None:
-    (folder / aria_tiny_lab.__name__).symlink_to(aria_tiny_lab.__path__[0])
+    (folder / _PACKAGE.name).symlink_to(_PACKAGE)
     record = folder / "aria_tiny_lab-0.dist-info"
     record.mkdir()
     (record / "METADATA").write_text(f"Name: aria-tiny-lab\nVersion: {version_of('aria-tiny-lab')}\n")
@@ -52,7 +52,7 @@ def _write_bridge(folder: Path) -> None:
 
 def _bridge() -> Path:
     """A folder that gives another interpreter this package and its plugin, and none of our other packages."""
-    which = f"{aria_tiny_lab.__path__[0]} {version_of('aria-tiny-lab')}"
+    which = f"{_PACKAGE} {version_of('aria-tiny-lab')}"
     return cached(f"bridge-{hashlib.sha256(os.fsencode(which)).hexdigest()[:16]}", _write_bridge, "bridges")
 
 

@@ -49,7 +49,7 @@ def _install_cuda_ops() -> None:
         setattr(compiled, name, functools.partial(_refuse, name))
     for name, activation in ops.ACTIVATIONS.items():
         setattr(compiled, name, ledger.stand_in(name, activation))
-    stand_ins = {
+    stand_ins: dict[str, Callable[..., None]] = {
         "topk_softmax": ops.top_k(lambda logits: logits.softmax(-1)),
         "topk_sigmoid": ops.top_k(torch.sigmoid),
         "moe_align_block_size": ops.moe_align_block_size,

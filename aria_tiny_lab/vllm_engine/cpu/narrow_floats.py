@@ -26,7 +26,7 @@ _BITS = {1: torch.uint8, 2: torch.uint16}
 _ARITHMETIC = ("binary_op", "unary_op", "create_fma", "create_rsqrt", "create_erf", "create_clampf")
 
 
-def _is_narrow(value: object) -> bool:
+def _is_narrow(value: Any) -> bool:
     return type(value) is TensorHandle and value.dtype.scalar.name in _NARROW
 
 
