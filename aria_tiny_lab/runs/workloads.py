@@ -60,7 +60,8 @@ def _speculative(material: Material) -> Workload:
     """Only two tokens may be sampled. Whichever the model prefers, this pattern drafts some rightly and some not."""
     a, b = allowed = list(dict.fromkeys(material.tokens(7, 16)))[-2:]
     pattern = [a, a, a, b, b, b, a, b, a, b]
-    prompts = [material.tokens(0, 4) + pattern, material.tokens(1, 9) + pattern[:-1]]
+    undrafted = [token for token in material.tokens(2, 6) if token not in allowed]  # it decodes ahead of the drafts
+    prompts = [undrafted, material.tokens(0, 4) + pattern, material.tokens(1, 9) + pattern[:-1]]
     return Workload("speculative", prompts, 6, allowed_tokens=allowed)
 
 
