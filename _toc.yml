@@ -44,4 +44,5 @@ parts:
       - file: book/trace_format
       - file: book/limits
       - file: book/benchmarks
+      - file: book/real_faults
       - file: book/contributing

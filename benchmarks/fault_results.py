@@ -2,12 +2,14 @@
 
 import json
 
-from fault_case import FOLDER, SIDES, Case, Fields
+from fault_case import FOLDER, SIDES, Case, Fields, Side
 
 from aria_tiny_lab.files import atomic_path
 from aria_tiny_lab.verdict import Verdict
 
 FILE = FOLDER / "results.json"
+PAGE = FOLDER.parents[1] / "book" / "real_faults.md"
+_START, _END = "<!-- written by real_faults.py -->", "<!-- end -->"
 DID_NOT_RUN = "did not run"
 _FAULTS = [verdict for verdict in Verdict if verdict.is_fault]
 _THREADS = "https://github.com/vllm-project/vllm/issues"  # which leads to a pull request too
@@ -42,17 +44,22 @@ def summary(cases: list[Case]) -> str:
     recreated = [case for case in cases if is_recreated(case)]
     triggers = {case.trigger for case in recreated}
     in_wheels = sum(case.is_in_wheels for case in recreated)
+    dates = sorted({saved["date"] for case in cases for side in SIDES if (saved := result(case, side))})
     return (
-        f"Of {len(cases)} faults tried, {len(recreated)} are found where they existed and clean once fixed. "
-        f"They have {len(triggers)} triggers, and {in_wheels} run in unmodified wheels."
+        f"Found where they existed and clean once fixed: {len(recreated)} of {len(cases)} cases. "
+        f"Triggers among them: {len(triggers)}. In unmodified wheels: {in_wheels}. Measured on {', '.join(dates)}."
     )
 
 
-def _cell(case: Case, side: str) -> str:
-    release = getattr(case, side)
-    label = f"{release.vllm}, fix reversed" if release.edits else release.vllm
-    place = (result(case, side) or {}).get("location")
-    return f"{label}: {verdict(case, side)}" + (f" at `{place}`" if place else "")
+def _release(side: Side) -> str:
+    return f"{side.vllm}, edited" if side.edits else side.vllm
+
+
+def _finding(case: Case) -> str:
+    saved = result(case, "faulty") or {}
+    place = f" at `{saved['location']}`" if saved.get("location") else ""
+    unseen = saved.get("workloads", {}).get("single") == Verdict.NOISE
+    return verdict(case, "faulty") + place + (", with `single` clean" if unseen else "")
 
 
 def table(cases: list[Case]) -> str:
@@ -60,6 +67,14 @@ def table(cases: list[Case]) -> str:
     lines = ["| Fault | Trigger | With the fault | With the fix |", "|---|---|---|---|"]
     for case in sorted(cases, key=lambda case: (not is_recreated(case), case.trigger.lower(), case.name)):
         link = f" ([#{case.thread}]({_THREADS}/{case.thread}))" if case.thread else ""
-        cells = [case.fault + link, case.trigger, *(_cell(case, side) for side in SIDES)]
-        lines.append(f"| {' | '.join(cells)} |")
+        faulty = f"{_release(case.faulty)}: {_finding(case)}"
+        fixed = f"{_release(case.fixed)}: {verdict(case, 'fixed')}"
+        lines.append(f"| {case.fault}{link} | {case.trigger} | {faulty} | {fixed} |")
     return "\n".join(lines)
+
+
+def page_with(cases: list[Case]) -> str:
+    """The book's page, with its results brought up to date."""
+    before, _, rest = PAGE.read_text().partition(_START)
+    after = rest.partition(_END)[2]
+    return before + "\n\n".join([_START, summary(cases), table(cases), _END]) + after

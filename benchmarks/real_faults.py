@@ -19,6 +19,7 @@ from aria_tiny_lab.course.faults.patched import patched
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.adapters import Adapter, random_adapter
 from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import random_model
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import Options
@@ -29,6 +30,7 @@ _ADAPTER_RANK = 8
 Run = tuple[Case, str]  # with one of SIDES
 
 
+@quiet_transformers()
 def _options(case: Case, scratch: Path) -> Options:
     """`tiny` makes the weights, unless the fault lies in how a file or an adapter goes with them."""
     folder = scratch / case.name
@@ -113,6 +115,7 @@ def main() -> None:
         runs = [run for run in runs if fault_results.verdict(*run) == fault_results.DID_NOT_RUN]
     for group in _by_engine(runs):
         _run_together(group)
+    fault_results.PAGE.write_text(fault_results.page_with(list(known.values())))
     print(fault_results.summary(cases), fault_results.table(cases), sep="\n\n")
     raise SystemExit(not all(map(fault_results.is_recreated, cases)))
 
