@@ -1,6 +1,7 @@
 """The saved results of the real faults, and what they add up to."""
 
 import json
+import re
 
 from fault_case import FOLDER, SIDES, Case, Fields, Side
 
@@ -12,6 +13,7 @@ PAGE = FOLDER.parents[1] / "book" / "real_faults.md"
 _START, _END = "<!-- written by real_faults.py -->", "<!-- end -->"
 DID_NOT_RUN = "did not run"
 _FAULTS = [verdict for verdict in Verdict if verdict.is_fault]
+_MODULE = re.compile(r"\S*[._]\S*")
 _THREADS = "https://github.com/vllm-project/vllm/issues"  # which leads to a pull request too
 
 
@@ -57,7 +59,7 @@ def _release(side: Side) -> str:
 
 def _finding(case: Case) -> str:
     saved = result(case, "faulty") or {}
-    place = f" at `{saved['location']}`" if saved.get("location") else ""
+    place = " at " + _MODULE.sub(r"`\g<0>`", saved["location"]) if saved.get("location") else ""
     unseen = saved.get("workloads", {}).get("single") == Verdict.NOISE
     return verdict(case, "faulty") + place + (", with `single` clean" if unseen else "")
 
