@@ -123,3 +123,16 @@ def test_a_config_that_cannot_be_followed_is_refused(given_settings, message, tm
     change_config(tmp_path, quantization_config=given_settings)
     with pytest.raises(LabError, match=message):
         resolve(tmp_path).load()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4", "fp8 channel"])
+def test_a_model_that_transformers_runs_quantised_is_judged_by_its_config(scheme, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    original = write_checkpoint(tmp_path / "original").load()
+    write_checkpoint(tmp_path / "quantised", SCHEMES[scheme])
+    candidate = AutoModelForCausalLM.from_pretrained(tmp_path / "quantised", dtype=torch.float32)
+    report = diagnose(original, record(candidate, IDS))
+    assert report.verdict == "rounding noise" and "Cost of the quantisation" in str(report)
+    candidate.get_submodule(MODULE).register_forward_hook(lambda _, args, output: output * 1.01)
+    assert diagnose(original, record(candidate, IDS)).location == MODULE
