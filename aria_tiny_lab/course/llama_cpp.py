@@ -14,6 +14,7 @@ from pathlib import Path
 import gguf
 import httpx
 import numpy as np
+import torch
 from safetensors.torch import load_file
 
 from aria_tiny_lab.errors import LabError, one_line
@@ -25,6 +26,7 @@ from aria_tiny_lab.vllm_engine.serving import LOOPBACK, free_port
 KINDS = ("F16", "Q8_0", "Q4_0")
 _START_SECONDS, _POLL_SECONDS = 120, 0.05
 _CONTEXT = 1024
+_MOST_THREADS = 4  # the model is small, and idle threads spin
 
 
 def find_server() -> str | None:
@@ -107,13 +109,14 @@ def _is_healthy(url: str) -> bool:
 
 @contextmanager
 def llama_server(model: Path, *arguments: str) -> Iterator[str]:
-    """The address of `llama-server` with those further arguments, on one CPU thread, while the block lasts."""
+    """The address of `llama-server` with those further arguments, on the CPU, while the block lasts."""
     program = find_server()
     if not program:
         raise LabError("llama-server is not on the PATH. Install llama.cpp, which conda-forge has.")
     port = free_port(0)
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
     url = f"http://{LOOPBACK}:{port}"
-    command = [program, "--model", str(model), "--threads", "1", "--parallel", "1", "--ctx-size", str(_CONTEXT)]
+    command = [program, "--model", str(model), "--threads", str(threads), "--parallel", "1", "--ctx-size", str(_CONTEXT)]
     command += ["--device", "none", "--cache-ram", "0", *arguments, "--host", LOOPBACK, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (

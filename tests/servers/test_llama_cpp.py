@@ -14,7 +14,7 @@ from aria_tiny_lab.runs.compare import compare
 from aria_tiny_lab.servers.replies import load
 
 pytestmark = pytest.mark.llama_cpp
-SHORT = PASSAGES[0][:150]
+SHORT = PASSAGES[0][:100]
 
 
 @pytest.fixture(scope="module")
