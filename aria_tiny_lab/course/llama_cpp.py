@@ -116,8 +116,9 @@ def llama_server(model: Path, *arguments: str) -> Iterator[str]:
     port = free_port(0)
     threads = min(torch.get_num_threads(), _MOST_THREADS)
     url = f"http://{LOOPBACK}:{port}"
-    command = [program, "--model", str(model), "--threads", str(threads), "--parallel", "1", "--ctx-size", str(_CONTEXT)]
-    command += ["--device", "none", "--cache-ram", "0", *arguments, "--host", LOOPBACK, "--port", str(port)]
+    command = [program, "--model", str(model), "--device", "none", "--threads", str(threads)]
+    command += ["--parallel", "1", "--ctx-size", str(_CONTEXT), "--cache-ram", "0"]
+    command += [*arguments, "--host", LOOPBACK, "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
