@@ -7,8 +7,10 @@ for a transformers model's trace, and `StreamForcing` for an engine's.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis.point import Choice, Point
@@ -124,11 +126,29 @@ class Forcing:
             point.is_norm, point.forced = site.role == Role.NORM, forced
             self.observe(point)
 
+    def _fill_absent(self, values: Tensor, present: Tensor, reference: Tensor) -> None:
+        """A cached token takes the value of the request that should have computed it, or else the reference's own.
+
+        The reference's own would differ by all the rounding and router flips of the layers before.
+        """
+        values[~present] = reference[~present]
+        requests, positions = (~present).nonzero().T
+        sources = self._first_with_prefix.to(values.device)[requests, positions]
+        known = present[sources, positions]
+        values[requests[known], positions[known]] = values[sources[known], positions[known]]
+
+    @cached_property
+    def _first_with_prefix(self) -> Tensor:
+        """[batch, tokens]: the first request with the same tokens up to there, and the same other inputs."""
+        ids, others = self.trace.input_ids, [(each.adapter, each.has_image) for each in self.trace.requests]
+        same_others = torch.tensor([[ours == theirs for theirs in others] for ours in others])
+        same_prefix = (ids[:, None] == ids).cumprod(-1)
+        return (same_prefix * same_others[..., None]).argmax(1)
+
     def _force(self, recorded: Recorded, reference: Tensor) -> Tensor:
         forced = recorded.values.to(reference.device, reference.dtype, copy=True)
-        if recorded.present is not None:  # for a token that the candidate did not compute, the reference's stands
-            absent = ~recorded.present.to(forced.device)
-            forced[absent] = reference.reshape(forced.shape)[absent]
+        if recorded.present is not None:
+            self._fill_absent(forced, recorded.present.to(forced.device), reference.reshape(forced.shape))
         forced = forced.reshape(reference.shape).contiguous()
         if self._is_padded and forced.is_floating_point():
             forced = forced.nan_to_num(0, 0, 0)  # padding may hold anything

@@ -39,6 +39,8 @@ class Setup:
         options = self.options
         names = [name for name in options.wanted if name != "image" or sees_images(self.config.checkpoint.config)]
         skipped = {name: conflict for name in names if (conflict := options.conflict(name))}
+        if options.pp > 1 and "speculative" in set(names) - set(options.asked):
+            skipped["speculative"] = "vLLM's first model runner fails on drafts in a pipeline, so it runs only if named"
         names = [name for name in names if name not in skipped]
         if launcher.is_one_rank():
             apart = [name for group in group_by_start(names, self.material)[1:] for name in group]

@@ -44,6 +44,10 @@ def test_every_workload_happens_and_passes_a_sound_moe(check, version):
     assert ("pins unmet" in str(report)) == (version == NEWEST)
 
 
+def test_in_bfloat16_a_router_flip_among_cached_tokens_is_no_alarm(check):
+    assert check(TESTED, "mixtral", tp=2, dtype="bfloat16", workloads=["prefix"]).verdict == "rounding noise"
+
+
 def test_the_report_lists_the_kernels_that_ran_and_the_ops_that_were_stood_in_for(check):
     report = check(NEWEST, "mixtral", tp=2, kernels="triton")
     assert report.verdict == "rounding noise", report
