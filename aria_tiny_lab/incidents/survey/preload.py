@@ -1,0 +1,18 @@
+"""What the host imports once for a survey, where one check would not gain by it. Each rank would import it again."""
+
+import importlib
+from contextlib import suppress
+
+_MODULES = (
+    "vllm.entrypoints.common.cli_args",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.qwen2_5_vl",
+    "transformers.generation.utils",
+    "transformers.models.auto.processing_auto",
+    "transformers.tokenization_mistral_common",  # every processor looks for it, and it builds a grammar for 8 s
+)
+
+for name in _MODULES:
+    with suppress(ImportError):  # releases differ
+        importlib.import_module(name)
