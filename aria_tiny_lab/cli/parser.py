@@ -126,6 +126,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--between", nargs=2, metavar=("OLD", "NEW"), help="default: 0.24.0 and the latest")
     _add_check_options(add)
 
+    add = command("survey", "surveying", "check a tiny model of every architecture that vLLM has", engine=True)
+    add("architectures", nargs="*", metavar="ARCHITECTURE", help="transformers' model types (default: all)")
+    add("--results", type=Path, metavar="FILE", help="keep the results there, and go on from what it holds")
+    add("--retry", action="store_true", help="run again those that the results file has as inconclusive")
+    add("--timeout", default="600", metavar="S", help="seconds for each architecture (default: 600)")
+    _add_check_options(add)
+
     add = command("record", "checking", "run a check's workloads in vLLM, and save their trace", engine=True)
     add("model", metavar="MODEL", help=_MODEL)
     add("trace", type=Path, metavar="TRACE", help="the file to write")

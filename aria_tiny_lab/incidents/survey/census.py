@@ -11,17 +11,20 @@ from pathlib import Path
 
 import psutil
 
+from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.results import Results
 from aria_tiny_lab.incidents.survey.subjects import config_folder
 from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.loop import is_fallback
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 _LEFT_OUT = re.compile(r"(?:The workload (\w+) was skipped|vLLM failed in the workload (\w+)): (.*)\.$")
@@ -89,6 +92,20 @@ def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, t
     except Exception as error:  # whatever one model does, the others still get their turn
         reason = str(error) if isinstance(error, LabError) else one_line(error)
         return {"verdict": str(Verdict.INCONCLUSIVE), "reason": _portable(reason)}
+
+
+def engine_for_survey(options: Options) -> VllmEngine:
+    preload = (f"{__package__}.preload",)
+    return VllmEngine(options.engine_args, preload, vllm=options.vllm, python=options.python, kernels=options.kernels)
+
+
+def settings_of(engine: VllmEngine, options: Options) -> dict[str, object]:
+    """The provenance, with every option that can change a verdict."""
+    device = device_name(engine.device(options.tp * options.pp))
+    about = provenance(device, "tiny stand-ins with random weights", options.dtype and str(options.dtype), SEED)
+    about["versions"] |= engine.versions
+    about |= {"tp": options.tp, "ep": options.ep, "pp": options.pp, "kernel_kind": options.kernels}
+    return about | {"workloads": options.wanted, "asked": options.asked, "engine_args": options.engine_args}
 
 
 def survey_row(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:

@@ -19,6 +19,13 @@ _BLANK: Row = dict.fromkeys(("architecture", "kind", "verdict", "location", "cau
 _BLANK |= {"transformers_backend": None, "workloads": {}, "left_out": {}, "seconds": 0, "cpu_seconds": 0, "date": None}
 
 
+def group_of(row: Row) -> str:
+    """Those that are counted together."""
+    if row["vllm_class"] is None:
+        return f"{row['kind']}, did not run"
+    return f"{row['kind']}, " + ("Transformers backend" if row["transformers_backend"] else "vLLM's own code")
+
+
 @dataclass
 class Results:
     path: Path
