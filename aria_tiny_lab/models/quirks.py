@@ -17,6 +17,8 @@ _KEY_MAPPINGS = {
     ),
 }
 _TOWER_PREFIX = "vision_model"
+# For a model type: names that transformers still reads and would write, and that vLLM does not know.
+_OUTDATED_NAMES = {"olmo_hybrid": ("attention_layer_norm", "feedforward_layer_norm")}
 
 
 def loading_options(model_type: str, weight_names: Iterable[str]) -> dict[str, object]:
@@ -29,13 +31,16 @@ def loading_options(model_type: str, weight_names: Iterable[str]) -> dict[str, o
 
 
 def keep_published_names(model: Any) -> None:
-    """Have it saved under the names that published checkpoints use, which are the ones that vLLM loads.
+    """Have it saved under the names that vLLM loads.
 
     A model that was built, and not loaded, would be saved without the "vision_model" in its tower's names.
     """
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    conversions = get_model_conversion_mapping(model, add_legacy=False)
-    if any(getattr(each, "prefix_to_remove", None) == _TOWER_PREFIX for each in conversions):
-        kept = [each for each in conversions if getattr(each, "prefix_to_remove", _TOWER_PREFIX) == _TOWER_PREFIX]
-        model._weight_conversions = kept
+    unwanted = _OUTDATED_NAMES.get(model.config.model_type, ())
+    model._weight_conversions = [
+        conversion
+        for conversion in get_model_conversion_mapping(model, add_legacy=False)
+        if getattr(conversion, "prefix_to_remove", _TOWER_PREFIX) == _TOWER_PREFIX
+        and not any(name in pattern for name in unwanted for pattern in conversion.source_patterns)
+    ]

@@ -24,7 +24,8 @@ _CGROUPS = (
 def dividing_sizes(config: Config, also: tuple[int, ...] = ()) -> list[int]:
     """The TP sizes that divide the heads and the MLP's width, and each number in `also`."""
     heads = attention_heads(config)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    # Where layers have settings of their own, transformers refuses to give one as an attribute.
+    kv_heads = config.to_dict().get("num_key_value_heads") or getattr(config, "num_key_value_heads", None) or heads
     widths = [getattr(config, name, None) for name in ("intermediate_size", "moe_intermediate_size")]
     lengths = [heads, *(width for width in widths if isinstance(width, int)), *also]
     sizes = range(1, heads + 1)

@@ -20,6 +20,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_KIMI_K3_GEMM_AR": "0",  # a fused product and all-reduce, whose module only a GPU can import
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
 }
 

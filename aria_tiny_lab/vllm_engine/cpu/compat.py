@@ -155,6 +155,10 @@ def _choose_triton() -> None:
     latent.get_supported_head_sizes = classmethod(lambda _: [])
     # The fp8 cache asks for a recent GPU.
     _module("v1.attention.ops.triton_reshape_and_cache_flash")._is_supported_kv_cache_dtype = lambda dtype: True
+    # So do experts with no gate, although Triton's kernel runs them like any others.
+    settings = _module("model_executor.layers.fused_moe.config")
+    settings.current_platform = type(settings.current_platform)()
+    settings.current_platform.is_cuda_alike = lambda: True
 
 
 def _allow_float32_delta_rule() -> None:
