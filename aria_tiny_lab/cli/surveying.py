@@ -49,6 +49,8 @@ def _line(row: Row) -> str:
         line += f" at {row['location']}"
     if why := row["cause"] or row["reason"]:
         line += f": {one_line(why, 160)}"
+    if row["control"]:
+        line += f" With its known causes out of play: {row['control']['verdict']}."
     return line
 
 
@@ -69,7 +71,7 @@ def _result(rows: list[Row], settings: dict[str, Any], notes: list[str]) -> Resu
         lines.append(f"{group}: {', '.join(f'{number} {verdict}' for verdict, number in count.items())}")
     gravest = next((each for each in verdicts if each.is_fault), None) or max(verdicts, key=STATUS.__getitem__)
     table = pd.DataFrame(rows)
-    for column in ("workloads", "left_out"):
+    for column in ("workloads", "left_out", "control"):
         table[column] = table[column].map(json.dumps)
     data = {"rows": rows, "counts": counts, "notes": notes, "provenance": settings}
     return Result(lines + notes, data, status=STATUS[gravest], tables={"rows": table})

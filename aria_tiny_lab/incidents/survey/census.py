@@ -15,9 +15,10 @@ import psutil
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.incidents.survey.blame import control_of
 from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.results import Results
-from aria_tiny_lab.incidents.survey.subjects import config_folder, engine_args_for
+from aria_tiny_lab.incidents.survey.subjects import Fields, config_folder, engine_args_for
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.progress import progress
@@ -85,10 +86,10 @@ def _summary(report: Report) -> Row:
     }
 
 
-def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
+def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float, changes: Fields) -> Row:
     try:
         with _within(timeout), quiet_transformers(), tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
-            options = replace(options, model=config_folder(architecture, Path(scratch)))
+            options = replace(options, model=config_folder(architecture, Path(scratch), changes))
             with patch.object(engine, "arguments", engine_args_for(architecture) | engine.arguments):
                 return _summary(check_in(engine, options, find_trigger=False))
     except Exception as error:  # whatever one model does, the others still get their turn
@@ -111,8 +112,11 @@ def settings_of(engine: VllmEngine, options: Options) -> dict[str, object]:
 
 
 def survey_row(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
+    """A fault with known causes is checked again without them, since one cause can hide another."""
     started, cpu_before = time.monotonic(), _cpu_seconds()
-    outcome = _outcome(engine, options, architecture, timeout)
+    outcome = _outcome(engine, options, architecture, timeout, {})
+    if Verdict(outcome["verdict"]).is_fault and (control := control_of(architecture.name)):
+        outcome["control"] = _outcome(engine, options, architecture, timeout, control)
     cost = {
         "seconds": round(time.monotonic() - started, 1),
         "cpu_seconds": round(max(_cpu_seconds() - cpu_before, 0), 1),

@@ -125,3 +125,13 @@ def widen_activation(model: Model) -> None:
     saved = _saved(model)
     for name, activation in _named(model, "act_fn"):
         activation.float().load_state_dict({key: saved[f"{name}.{key}"] for key in activation.state_dict()})
+
+
+def add_per_layer_embeddings(model: Model) -> None:
+    forward, look_up = model.forward, model.model.get_per_layer_input_embeddings
+
+    def with_embeddings(input_ids: Tensor, **others: object) -> Tensor:
+        embeddings = look_up(input_ids).unflatten(-1, (model.config.num_hidden_layers, -1))
+        return forward(input_ids, per_layer_inputs=embeddings, **others)
+
+    model.forward = with_embeddings

@@ -16,7 +16,8 @@ VERSION = 1
 _MAX_BYTES = 2**24
 # Each field of a row, with its value for an architecture that did not run.
 _BLANK: Row = dict.fromkeys(("architecture", "kind", "verdict", "location", "cause", "error", "reason", "vllm_class"))
-_BLANK |= {"transformers_backend": None, "workloads": {}, "left_out": {}, "seconds": 0, "cpu_seconds": 0, "date": None}
+_BLANK |= {"transformers_backend": None, "workloads": {}, "left_out": {}, "control": None}
+_BLANK |= {"seconds": 0, "cpu_seconds": 0, "date": None}
 
 
 def group_of(row: Row) -> str:

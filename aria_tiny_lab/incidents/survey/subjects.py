@@ -34,10 +34,18 @@ def _defaults(architecture: Architecture) -> Fields:
     return _merged(json.loads(config.to_json_string(use_diff=False)), additions)
 
 
-def config_folder(architecture: Architecture, scratch: Path) -> Path:
-    if (CONFIGS / architecture.name / "config.json").is_file():
-        return CONFIGS / architecture.name
-    fields = _defaults(architecture) | {"architectures": [architecture.class_name]}
+def _fields(architecture: Architecture) -> Fields:
+    committed = CONFIGS / architecture.name / "config.json"
+    if committed.is_file():
+        return dict(json.loads(committed.read_bytes()))
+    return _defaults(architecture) | {"architectures": [architecture.class_name]}
+
+
+def config_folder(architecture: Architecture, scratch: Path, changes: Fields | None = None) -> Path:
+    """`changes` are to the language model's config."""
+    fields = _fields(architecture)
+    if changes:
+        fields = _merged(fields, {"text_config": changes} if "text_config" in fields else changes)
     folder = scratch / architecture.name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields, indent=1))
