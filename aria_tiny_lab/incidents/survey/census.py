@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 
@@ -18,7 +17,7 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.incidents.survey.blame import control_of
 from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.results import Results
-from aria_tiny_lab.incidents.survey.subjects import Fields, config_folder, engine_args_for
+from aria_tiny_lab.incidents.survey.subjects import Fields, config_folder
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.progress import progress
@@ -90,8 +89,7 @@ def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, t
     try:
         with _within(timeout), quiet_transformers(), tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
             options = replace(options, model=config_folder(architecture, Path(scratch), changes))
-            with patch.object(engine, "arguments", engine_args_for(architecture) | engine.arguments):
-                return _summary(check_in(engine, options, find_trigger=False))
+            return _summary(check_in(engine, options, find_trigger=False))
     except Exception as error:  # whatever one model does, the others still get their turn
         reason = str(error) if isinstance(error, LabError) else one_line(error)
         return {"verdict": str(Verdict.INCONCLUSIVE), "reason": _portable(reason)}
