@@ -1,17 +1,19 @@
-"""The whole survey from a cold process: every architecture at TP 1, 2 and 4."""
+"""`aria-lab survey` from a cold process. Arguments go to it, after `--vllm latest --workload single` if none are given."""
+
+import json
+import sys
 
 from measure import measure
 
-SURVEY = """
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
-from aria_tiny_lab.incidents.survey.experiment import survey
+from aria_tiny_lab.cli.judging import STATUS
 
-with VllmEngine() as engine:
-    print(len(survey(engine)))
-"""
+DEFAULT = ["--vllm", "latest", "--workload", "single"]
 
 if __name__ == "__main__":
-    run, bare = measure("-c", SURVEY), measure("-c", "from vllm import LLM")
-    print(
-        f"{run.output.strip()} cells: {run.seconds:.0f} s, {run.seconds / bare.seconds:.1f} times a bare import of vLLM"
-    )
+    run = measure("-m", "aria_tiny_lab", "survey", "--json", *sys.argv[1:] or DEFAULT, statuses=(*STATUS.values(),))
+    result = json.loads(run.output)
+    cpu_minutes = sum(row["cpu_seconds"] for row in result["rows"]) / 60
+    print(f"{len(result['rows'])} architectures: {run.seconds / 60:.1f} minutes, {cpu_minutes:.1f} of CPU time")
+    print(f"{run.peak_gib:.1f} GiB at the peak")
+    for group, count in result["counts"].items():
+        print(group, count)
