@@ -91,9 +91,9 @@ def _options(given: Namespace) -> Options:
 
 def survey(given: Namespace) -> Result:
     options, timeout = _options(given), positive_seconds(given.timeout, "--timeout")
-    from aria_tiny_lab.incidents.survey.census import engine_for_survey, run_survey, settings_of
+    from aria_tiny_lab.incidents.survey.census import SurveyEngine, run_survey, settings_of
 
-    with engine_for_survey(options) as engine:
+    with SurveyEngine(options) as engine:
         require_known(options.engine_args, engine.runtime.folder)
         chosen, settings = _chosen(given.architectures, engine), settings_of(engine, options)
         results = Results.resume(given.results or _cached_file(settings), settings)

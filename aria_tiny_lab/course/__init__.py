@@ -6,7 +6,8 @@ __getattr__, __all__ = lazy_names(
     __name__,
     {
         "course.claims": "claim explain_errors",
-        "course.survey_table": "command_for directory finding_heading",
+        "course.survey_run": "blame_table count_table origin_of reason_table workload_table",
+        "course.survey_table": "command_for directory finding_heading run_directory",
         "course.exercises": "check",
         "course.faults.benchmark": "run_cases scores",
         "course.faults.local": "rope_pairs skip_renormalisation",

@@ -20,7 +20,22 @@ class Blame:
 BLAMES = [Blame(**fields) for fields in tomllib.loads((CONFIGS / "blame.toml").read_text("utf-8"))["cause"]]
 
 
-def control_of(architecture: str) -> dict[str, Any]:
-    """The changes to its language model's config that put all its known causes out of play."""
-    known = [blame for blame in BLAMES if architecture in blame.architectures]
-    return {name: value for blame in known for name, value in blame.control.items()}
+@dataclass(frozen=True)
+class Control:
+    """What puts all of an architecture's known causes out of play."""
+
+    changes: dict[str, Any] = field(default_factory=dict)  # to its language model's config
+    fixes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.changes or self.fixes)
+
+
+def blames_of(architecture: str) -> list[Blame]:
+    return [blame for blame in BLAMES if architecture in blame.architectures]
+
+
+def control_of(architecture: str) -> Control:
+    known = blames_of(architecture)
+    changes = {name: value for blame in known for name, value in blame.control.items()}
+    return Control(changes, [blame.fix for blame in known if blame.fix])

@@ -14,20 +14,23 @@ import psutil
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.incidents.survey.blame import control_of
+from aria_tiny_lab.incidents.survey.blame import Control, control_of
+from aria_tiny_lab.incidents.survey.fixes import apply_fixes
 from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.results import Results
-from aria_tiny_lab.incidents.survey.subjects import Fields, config_folder
+from aria_tiny_lab.incidents.survey.subjects import config_folder
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
+from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.loop import is_fallback
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.versions import provenance
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
+from aria_tiny_lab.vllm_engine.engine import LiveVllm, VllmEngine
 
+_PRELOAD = (f"{__package__}.preload",)
 _LEFT_OUT = re.compile(r"(?:The workload (\w+) was skipped|vLLM failed in the workload (\w+)): (.*)\.$")
 _RANK = re.compile(r"Rank \d+ failed: ")
 _FOLDERS = re.compile(r"(?<![\w.:/])(/[\w.+-]+)+/")
@@ -85,19 +88,29 @@ def _summary(report: Report) -> Row:
     }
 
 
-def _outcome(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float, changes: Fields) -> Row:
+class SurveyEngine(VllmEngine):
+    def __init__(self, options: Options) -> None:
+        arguments, kernels = options.engine_args, options.kernels
+        super().__init__(arguments, _PRELOAD, vllm=options.vllm, python=options.python, kernels=kernels)
+        self.fixes: list[str] = []  # made on the live model after every start
+
+    @contextmanager
+    def launch(self, config: RunConfig) -> Iterator[LiveVllm]:
+        with super().launch(config) as live:
+            if self.fixes:
+                live.apply(apply_fixes, names=self.fixes)
+            yield live
+
+
+def _outcome(engine: SurveyEngine, options: Options, architecture: Architecture, timeout: float, control: Control) -> Row:
+    engine.fixes = control.fixes
     try:
         with _within(timeout), quiet_transformers(), tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
-            options = replace(options, model=config_folder(architecture, Path(scratch), changes))
+            options = replace(options, model=config_folder(architecture, Path(scratch), control.changes))
             return _summary(check_in(engine, options, find_trigger=False))
     except Exception as error:  # whatever one model does, the others still get their turn
         reason = str(error) if isinstance(error, LabError) else one_line(error)
         return {"verdict": str(Verdict.INCONCLUSIVE), "reason": _portable(reason)}
-
-
-def engine_for_survey(options: Options) -> VllmEngine:
-    preload = (f"{__package__}.preload",)
-    return VllmEngine(options.engine_args, preload, vllm=options.vllm, python=options.python, kernels=options.kernels)
 
 
 def settings_of(engine: VllmEngine, options: Options) -> dict[str, object]:
@@ -109,10 +122,10 @@ def settings_of(engine: VllmEngine, options: Options) -> dict[str, object]:
     return about | {"workloads": options.wanted, "asked": options.asked, "engine_args": options.engine_args}
 
 
-def survey_row(engine: VllmEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
+def survey_row(engine: SurveyEngine, options: Options, architecture: Architecture, timeout: float) -> Row:
     """A fault with known causes is checked again without them, since one cause can hide another."""
     started, cpu_before = time.monotonic(), _cpu_seconds()
-    outcome = _outcome(engine, options, architecture, timeout, {})
+    outcome = _outcome(engine, options, architecture, timeout, Control())
     if Verdict(outcome["verdict"]).is_fault and (control := control_of(architecture.name)):
         outcome["control"] = _outcome(engine, options, architecture, timeout, control)
     cost = {
@@ -123,7 +136,7 @@ def survey_row(engine: VllmEngine, options: Options, architecture: Architecture,
 
 
 def run_survey(
-    engine: VllmEngine, options: Options, architectures: Sequence[Architecture], results: Results, timeout: float
+    engine: SurveyEngine, options: Options, architectures: Sequence[Architecture], results: Results, timeout: float
 ) -> None:
     """Each row is saved as it comes. `timeout` is for one architecture, in seconds."""
     bar = progress(architectures, "survey", unit="architecture")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.files import atomic_path, read_text
+from aria_tiny_lab.files import DATA, atomic_path, read_text
 from aria_tiny_lab.verdict import Verdict
 
 Row = dict[str, Any]
@@ -68,3 +68,8 @@ class Results:
         with atomic_path(self.path) as partial:
             head = f'"format_version": {VERSION},\n"settings": {json.dumps(self.settings)}'
             partial.write_text(f'{{{head},\n"rows": [\n{rows}\n]}}\n', "utf-8")
+
+
+def recorded_run(name: str) -> Results:
+    """A full survey that ships with the book: "single", or "all" for every workload."""
+    return Results.read(DATA / "survey" / "runs" / f"{name}.json")
