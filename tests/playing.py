@@ -67,7 +67,7 @@ CHANGES = {
         {"Mystery(146)": "Mystery(109)", "(9, 25, 31, 84)": "(14, 36, 109)", "Mystery(1)": "Mystery(47)", "100, 110": "2"},
         {"Mystery(146)": "Mystery(33)", '"inconclusive", place=None': '"Logic bug", place="mlp"', "100, 110": "0"},
     ],
-    16: [{"architectures(), [1, 2, 4]": '["aria", "phimoe"], [1, 2]'}, {"architectures(), [1, 2, 4]": '["olmoe"], [4]'}],
+    16: [{"sample, [1, 2, 4]": '["aria", "phimoe"], [1, 2]'}, {"sample, [1, 2, 4]": '["olmoe"], [4]'}],
 }  # fmt: skip
 
 

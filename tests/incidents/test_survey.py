@@ -4,6 +4,7 @@ import pytest
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.incidents.survey import experiment as module
 from aria_tiny_lab.incidents.survey import fixes
+from aria_tiny_lab.incidents.survey.census import SurveyEngine, survey_row
 from aria_tiny_lab.incidents.survey.experiment import survey
 from aria_tiny_lab.incidents.survey.figure import matrix
 from aria_tiny_lab.incidents.survey.findings import (
@@ -15,9 +16,11 @@ from aria_tiny_lab.incidents.survey.findings import (
     findings_of,
     single_causes,
 )
+from aria_tiny_lab.incidents.survey.registry import shared_architectures
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.shrink import parameter_count
-from aria_tiny_lab.vllm_engine.engine import TESTED, VllmEngine
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.vllm_engine.engine import TESTED
 
 
 def test_every_config_is_small_enough_to_run_as_written():
@@ -57,7 +60,7 @@ def test_cited_lines_hold_the_cited_code():
 
 @pytest.fixture(scope="module")
 def engine():
-    with VllmEngine() as engine:
+    with SurveyEngine(Options("")) as engine:
         yield engine
 
 
@@ -67,7 +70,7 @@ def cells(engine):
     wrong = {"gpt2": findings_of("phi3"), "ernie4_5": []}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "findings_of", lambda name: wrong.get(name, findings_of(name)))
-        table = survey(engine, ["aria", "bloom", "falcon", "phimoe", "smollm3", "jamba", *wrong], (1, 2))
+        table = survey(engine, ["aria", "bloom", "falcon", "phimoe", "smollm3", "dbrx", *wrong], (1, 2))
     assert table.attrs["provenance"]["versions"]["vllm"] == TESTED
     return table.set_index(["architecture", "tp"])
 
@@ -96,9 +99,9 @@ class TestSurvey:
         assert set(cells[cells["fallback"]].index) == {("smollm3", 1), ("smollm3", 2)}
 
     def test_what_cannot_run_is_neither_a_pass_nor_a_fault(self, cells):
-        cell = cells.loc["jamba", 2]
+        cell = cells.loc["dbrx", 2]
         assert cell.verdict == "cannot run"
-        assert "state-space" in cell.reason
+        assert "experts" in cell.reason
         assert "/" not in cell.reason
 
     @pytest.mark.parametrize("name", ["gpt2", "ernie4_5"])
@@ -117,3 +120,20 @@ def test_each_of_several_causes_is_located_on_its_own(engine):
     table = survey(engine, list(places), [1])
     assert table["location"].tolist() == list(places.values())
     assert set(table["undone"]) == {"rounding noise"}
+
+
+def row_of(engine, name, *workloads):
+    architecture = next(each for each in shared_architectures(engine.runtime.folder) if each.name == name)
+    return survey_row(engine, Options("", tiny=True, workloads=workloads), architecture, timeout=600)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("name", ["gpt2", "bloom"])
+def test_a_known_fault_goes_with_a_change_of_config_or_a_fix(engine, name):
+    row = row_of(engine, name, "single")
+    assert (row["verdict"], row["control"]["verdict"]) == ("logic bug", "rounding noise")
+
+
+@pytest.mark.vllm
+def test_a_default_config_is_given_a_picture(engine):
+    assert row_of(engine, "llava", "image")["workloads"] == {"image": "rounding noise"}

@@ -6,6 +6,8 @@ from transformers import AutoConfig
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
+from aria_tiny_lab.models.images import image_prompt
+from aria_tiny_lab.models.prompts import own_or_random
 from aria_tiny_lab.models.shrink import parameter_count, shrink
 from aria_tiny_lab.models.tiny import random_model, tiny_checkpoint
 from aria_tiny_lab.processes.capacity import dividing_sizes
@@ -103,6 +105,28 @@ def test_a_model_that_stays_large_is_refused_before_it_is_built(tmp_path):
     full = full_size(tmp_path, "gpt2", n_positions=50_000_000)
     with pytest.raises(LabError, match="still has"):
         tiny_checkpoint(full, 2, tmp_path)
+
+
+def made_tiny(tmp_path, model_type):
+    (tmp_path / "out").mkdir()
+    return tiny_checkpoint(full_size(tmp_path, model_type), 2, tmp_path / "out")[0]
+
+
+@pytest.mark.parametrize("model_type", ["mamba2", "falcon_h1", "qwen3_next", "zamba2"])
+def test_a_hybrid_becomes_small_and_runs(tmp_path, model_type):
+    small = made_tiny(tmp_path, model_type)
+    assert small.parameters < 5e7
+    assert small.load()(torch.arange(100, 108)[None], use_cache=False).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl", "gemma3", "idefics3"])
+def test_a_tiny_vision_language_model_sees_its_picture(tmp_path, model_type):
+    small = made_tiny(tmp_path, model_type)
+    model, inputs = small.load(), image_prompt(small).inputs
+    inverted = inputs | {"pixel_values": -inputs["pixel_values"]}
+    assert small.parameters < 2e7 and inputs["input_ids"].shape[1] < 128
+    assert not torch.allclose(model(**inputs).logits[0, -1], model(**inverted).logits[0, -1], atol=1e-3)
+    assert not set(own_or_random(small, ["text"], 2000)[0]) & set(small.tokenizer.added_tokens_decoder)
 
 
 @pytest.mark.vllm

@@ -181,13 +181,13 @@ def test_the_survey_is_filtered_by_a_familiar_name_and_links_to_its_finding(page
     page.goto(f"{base}notebooks/16_survey.html")
     rows = page.locator(".lab-directory tbody tr:visible")
     assert rows.count() > 60
-    page.locator(".lab-directory input").fill("deepseek v3")
+    page.locator(".lab-directory input").fill("qwen3 moe")
     assert rows.count() == 1 and page.locator(".lab-directory output").inner_text().startswith("1 of")
     name, verdict = rows.locator("td").all_inner_texts()[:2]
-    assert name == "DeepSeek-V3" and verdict in ("logic bug", "not run here")
+    assert (name, verdict) == ("Qwen3-MoE", "logic bug")
     rows.locator("button.copybtn").click()
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert copied == "aria-lab check aria_tiny_lab/data/survey/deepseek_v3 --tiny --tp 2"
+    assert copied == "aria-lab survey qwen3_moe --vllm 0.35.0 --workload single"
     rows.locator("a").click()
     assert page.locator(":target").inner_text().startswith("Biases in the checkpoint are dropped")
 
