@@ -2,8 +2,9 @@ import pandas as pd
 import pytest
 
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.incidents.survey import census, fixes
 from aria_tiny_lab.incidents.survey import experiment as module
-from aria_tiny_lab.incidents.survey import fixes
+from aria_tiny_lab.incidents.survey.blame import Control
 from aria_tiny_lab.incidents.survey.census import SurveyEngine, survey_row
 from aria_tiny_lab.incidents.survey.experiment import survey
 from aria_tiny_lab.incidents.survey.figure import matrix
@@ -137,3 +138,15 @@ def test_a_known_fault_goes_with_a_change_of_config_or_a_fix(engine, name):
 @pytest.mark.vllm
 def test_a_default_config_is_given_a_picture(engine):
     assert row_of(engine, "llava", "image")["workloads"] == {"image": "rounding noise"}
+
+
+def double_an_mlp_of_the_tower(model, names):
+    model.vision_tower.vision_model.encoder.layers[1].mlp.fc2.weight.data *= 2
+
+
+@pytest.mark.vllm
+def test_a_fault_in_the_tower_is_placed_in_its_layer(engine, monkeypatch):
+    monkeypatch.setattr(census, "apply_fixes", double_an_mlp_of_the_tower)
+    monkeypatch.setattr(census, "Control", lambda: Control(fixes=["planted"]))
+    row = row_of(engine, "llava", "image")
+    assert row["verdict"] == "logic bug" and row["location"].endswith("encoder.layers.1")
