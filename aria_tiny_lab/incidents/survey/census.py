@@ -18,7 +18,7 @@ from aria_tiny_lab.incidents.survey.blame import Control, control_of
 from aria_tiny_lab.incidents.survey.fixes import apply_fixes
 from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.results import Results
-from aria_tiny_lab.incidents.survey.subjects import config_folder
+from aria_tiny_lab.incidents.survey.subjects import config_folder, engine_args_for
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.processes.run_config import RunConfig
@@ -104,6 +104,7 @@ class SurveyEngine(VllmEngine):
 
 def _outcome(engine: SurveyEngine, options: Options, architecture: Architecture, timeout: float, control: Control) -> Row:
     engine.fixes = control.fixes
+    engine.arguments = engine_args_for(architecture) | options.engine_args
     try:
         with _within(timeout), quiet_transformers(), tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
             options = replace(options, model=config_folder(architecture, Path(scratch), control.changes))

@@ -11,6 +11,7 @@ from aria_tiny_lab.incidents.survey.registry import Architecture
 
 Fields = dict[str, Any]
 
+_FOR_VLLM = "engine_args"
 _ADDITIONS: dict[str, Fields] = tomllib.loads((CONFIGS / "additions.toml").read_text("utf-8"))
 
 
@@ -25,7 +26,7 @@ def _merged(fields: Fields, additions: Fields) -> Fields:
 def _defaults(architecture: Architecture) -> Fields:
     from transformers import AutoConfig
 
-    additions = _ADDITIONS.get(architecture.name, {})
+    additions = {name: value for name, value in _ADDITIONS.get(architecture.name, {}).items() if name != _FOR_VLLM}
     try:
         config = AutoConfig.for_model(architecture.name, **json.loads(json.dumps(additions)))
     except Exception as error:
@@ -49,3 +50,8 @@ def config_folder(architecture: Architecture, scratch: Path, changes: Fields | N
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(fields, indent=1))
     return folder
+
+
+def engine_args_for(architecture: Architecture) -> Fields:
+    """Those without which vLLM does not start it."""
+    return dict(_ADDITIONS.get(architecture.name, {}).get(_FOR_VLLM, {}))
