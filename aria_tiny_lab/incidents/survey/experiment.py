@@ -22,13 +22,12 @@ from aria_tiny_lab.incidents.survey.findings import CONFIGS, KINDS, Finding, arc
 from aria_tiny_lab.models.checkpoint import Model, resolve
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED, tiny_checkpoint
-from aria_tiny_lab.processes.engine import LiveEngine
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.loop import is_fallback, judge_workloads, load_reference, record_workloads
 from aria_tiny_lab.runs.workloads import MAX_TOKENS
 from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.versions import provenance
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
+from aria_tiny_lab.vllm_engine.engine import LiveVllm, VllmEngine
 
 CANNOT_RUN, UNEXPLAINED = "cannot run", "unexplained"
 _COLUMNS = "architecture tp verdict location cause error vllm_class fallback reason undone kind site"
@@ -54,7 +53,7 @@ def _cannot_run(error: LabError) -> Row:
     return {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
 
 
-def _check(live: LiveEngine, reference: Model) -> Report:
+def _check(live: LiveVllm, reference: Model) -> Report:
     return judge_workloads(reference, record_workloads(live, ["single"]))
 
 
@@ -71,7 +70,7 @@ def _summary(report: Report) -> Row:
     }
 
 
-def _with_fixes(live: LiveEngine, reference: Model, known: list[Finding]) -> Row:
+def _with_fixes(live: LiveVllm, reference: Model, known: list[Finding]) -> Row:
     if not known:
         return {"kind": UNEXPLAINED}
     try:
@@ -83,7 +82,7 @@ def _with_fixes(live: LiveEngine, reference: Model, known: list[Finding]) -> Row
     return {"undone": str(verdict), "kind": gravest if verdict == Verdict.NOISE else UNEXPLAINED}
 
 
-def _cell(live: LiveEngine, reference: Model, known: list[Finding]) -> Row:
+def _cell(live: LiveVllm, reference: Model, known: list[Finding]) -> Row:
     """One start serves both runs, since the fixes are made on the live model."""
     report = _check(live, reference)
     if report.verdict == Verdict.NOISE:
