@@ -2,6 +2,7 @@
 #   LIGHT=1                  leave out vLLM and Triton; remembered until LIGHT=0
 #   PYTHON=/path/to/python   use that environment instead of .venv, keeping its torch, vLLM and AITER
 #   JOBS=1                   run the chapters one at a time, and not as many as cores and memory allow
+#   CHAPTERS="02 06"         run only those; the others keep their last results, or have none
 # PYTHON and JOBS count only on the command line: other tools export them, and mean something else.
 given = $(if $(filter command line,$(origin $1)),$($1))
 OWN := $(call given,PYTHON)
@@ -11,7 +12,7 @@ PORT ?= 8000
 .PHONY: book test lab serve lint check-site verify-hardware setup
 
 book: setup
-	"$(RUN)" scripts/build_book.py $(addprefix --jobs=,$(call given,JOBS))
+	"$(RUN)" scripts/build_book.py $(addprefix --jobs=,$(call given,JOBS)) $(CHAPTERS)
 
 test: setup
 	"$(RUN)" -m pytest $(ARGS)

@@ -28,6 +28,14 @@ parts:
       - file: notebooks/14_your_model
       - file: notebooks/15_mysteries
       - file: notebooks/16_survey
+  - caption: "Part four: under load"
+    chapters:
+      - file: notebooks/17_the_prompt
+      - file: notebooks/18_the_scheduler
+      - file: notebooks/19_quantisation
+      - file: notebooks/20_inside_a_kernel
+      - file: notebooks/21_bisect
+      - file: notebooks/22_load_mysteries
   - caption: Keep at hand
     chapters:
       - file: book/field_guide

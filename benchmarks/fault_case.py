@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from aria_tiny_lab.course.bench import stand_in_config
+
 FOLDER = Path(__file__).with_name("fault_cases")
 SIDES = ("faulty", "fixed")
 
@@ -26,7 +28,7 @@ class Case:
     name: str
     fault: str
     trigger: str
-    model: str  # a config in fault_cases/models
+    model: str  # a config in aria_tiny_lab/data/stand_ins
     faulty: Side
     fixed: Side
     check: Fields  # arguments of `check`
@@ -45,7 +47,7 @@ class Case:
 
     @property
     def model_config(self) -> Fields:
-        return json.loads((FOLDER / "models" / f"{self.model}.json").read_text()) | self.config
+        return stand_in_config(self.model) | self.config
 
     def digest(self, side: str) -> str:
         """Of all that decides a side's result, so that a result goes stale when its case changes."""

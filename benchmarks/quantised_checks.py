@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from aria_tiny_lab import LabError, Report, Verdict
+from aria_tiny_lab.course.bench import STAND_INS
 from aria_tiny_lab.course.faults.patched import patched
 from aria_tiny_lab.course.faults.schemes import SCHEMES, first_ranks_scales
 from aria_tiny_lab.quantisation.declared import usual_scheme
@@ -14,14 +15,13 @@ from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
-MODELS = Path(__file__).with_name("fault_cases") / "models"
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}
 NO_EXPERTS = ("fp8 weights", "int8 static", "int8 asymmetric", "int8 weights", "int4 asymmetric", "gptq act-order")
 CASES = [("llama", scheme) for scheme in SCHEMES] + [("mixtral", each) for each in SCHEMES if each not in NO_EXPERTS]
 
 
 def check(engine: VllmEngine, model: str, scheme: str, tp: int) -> Report | None:
-    config = json.loads((MODELS / f"{model}.json").read_text()) | SIZES | {"quantization_config": SCHEMES[scheme]}
+    config = json.loads((STAND_INS / f"{model}.json").read_text()) | SIZES | {"quantization_config": SCHEMES[scheme]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         try:

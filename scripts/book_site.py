@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from docutils import nodes
+
+NOT_RUN = "ARIA_LAB_NOT_RUN"  # the chapters that a partial build shows without results
 GET_THE_CODE = "<!-- get the code -->"  # in a page; JupyterLab, whose reader has the code, shows nothing there
 _NOT_SEARCHED = (
     ".headerlink, .lab-neighbours, .lab-slider label, .lab-directory label, .math",  # furniture
@@ -71,6 +74,22 @@ def _prose_pages(app: Any, env: Any, *_: object) -> list[str]:
     return [page for page in env.found_docs if page.startswith("book/")]
 
 
+def _not_run() -> list[str]:
+    return os.environ.get(NOT_RUN, "").split()
+
+
+def _leave_out_chapters(app: Any, config: Any) -> None:
+    if _not_run():
+        config.nb_execution_excludepatterns = [f"{name}.ipynb" for name in _not_run()]
+        config.suppress_warnings = [*config.suppress_warnings, "mystnb.glue"]  # the landing page may lack a figure
+
+
+def _say_if_not_run(app: Any, page: nodes.document) -> None:
+    if Path(app.env.docname).name in _not_run():
+        text = "This build did not run this chapter, so it shows no results. For those, run make book."
+        page.next_node(nodes.section).insert(1, nodes.note("", nodes.paragraph(text=text)))
+
+
 def _run_module(root: Path, *command: object) -> None:
     done = subprocess.run([sys.executable, "-m", *map(str, command)], cwd=root, capture_output=True, text=True)
     if done.returncode:
@@ -94,6 +113,8 @@ def _add_archive_and_index(app: Any, error: Exception | None) -> None:
 
 def setup(app: Any) -> dict[str, bool]:
     os.environ["ARIA_LAB_STRICT"] = "1"  # for any chapter that Sphinx itself runs
+    app.connect("config-inited", _leave_out_chapters)
+    app.connect("doctree-read", _say_if_not_run)
     app.connect("source-read", _fill_in)
     app.connect("env-get-outdated", _prose_pages)
     app.connect("build-finished", _add_archive_and_index)

@@ -10,8 +10,9 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from book_site import NOT_RUN
 from huggingface_hub.utils import logging as hub_logging
-from run_chapters import run_chapters
+from run_chapters import run_chapters, without_results
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models import hub
@@ -49,18 +50,35 @@ def fetch_donor() -> None:
         sys.exit(f"{error}\nNo chapter was run. Run `make book` again when the model can be fetched.")
 
 
+def chosen(paths: list[Path], numbers: list[str]) -> list[Path]:
+    """As people type them: "02", "2", "02,06" or "02_aria_symptom". None means all."""
+    by_number = {path.stem.partition("_")[0].lstrip("0"): path for path in paths}
+    wanted = {}
+    for word in " ".join(numbers).replace(",", " ").split():
+        number = Path(word).name.partition("_")[0].lstrip("0")
+        if number not in by_number:
+            sys.exit(f"There is no chapter {word!r}. CHAPTERS takes numbers from 1 to {len(paths)}.")
+        wanted[number] = by_number[number]
+    return list(wanted.values()) or paths
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, help="chapters to run at once (default: as cores and memory allow)")
-    jobs = parser.parse_args().jobs
+    parser.add_argument("chapters", nargs="*", help="the numbers of those to run (default: all)")
+    arguments = parser.parse_args()
+    jobs = arguments.jobs
     if jobs is not None and jobs < 1:
         parser.error(f"JOBS must be 1 or more, not {jobs}")
+    names = re.findall(r"file: (notebooks/\S+)", (ROOT / "_toc.yml").read_text())
+    paths, cache = [ROOT / f"{name}.ipynb" for name in names], ROOT / "_build" / ".jupyter_cache"
+    to_run = chosen(paths, arguments.chapters)
     fetch_donor()
     drop_stale_results(ROOT)
     os.environ["JUPYTER_PREFER_ENV_PATH"] = "1"  # this environment's kernel, not one that the user has registered
     unwind_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)  # which is what stops the kernels
-    chapters = re.findall(r"file: (notebooks/\S+)", (ROOT / "_toc.yml").read_text())
-    run_chapters([ROOT / f"{name}.ipynb" for name in chapters], ROOT / "_build" / ".jupyter_cache", jobs)
+    run_chapters(to_run, cache, jobs)
+    os.environ[NOT_RUN] = " ".join(path.stem for path in without_results(paths, cache))
     # A new process, since one of Sphinx's extensions inspects every live object, and torch's warn when it does.
     jupyter_book = [sys.executable, "-c", "from jupyter_book.cli.main import main; main()"]
     # --all writes every page again, so that the landing page shows the figures of this build.

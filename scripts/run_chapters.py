@@ -20,6 +20,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 _GIB_EACH, _MOST = 5, 4
+_RESULT = re.compile("<figure|lab-choices")
 
 
 def affordable_jobs() -> int:
@@ -49,8 +50,11 @@ class _Chapter:
             resources={"metadata": {"path": path.parent}},
             extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
             on_cell_execute=self._go_on,
+            on_cell_executed=self._note_result,
             startup_timeout=300,
         )
+        self.started = 0.0
+        self.first_result: float | None = None  # seconds until a reader sees a figure or a table
 
     def waiting_minutes(self) -> int:
         """As the chapter's opening tells its reader."""
@@ -61,11 +65,16 @@ class _Chapter:
         if self.stopping.is_set():
             raise InterruptedError
 
+    def _note_result(self, cell: nbformat.NotebookNode, **_: object) -> None:
+        pages = (output.get("data", {}).get("text/html", "") for output in cell.outputs)
+        if self.first_result is None and any(map(_RESULT.search, pages)):
+            self.first_result = time.monotonic() - self.started
+
     def run(self, env: dict[str, str]) -> float:
         self._go_on()
-        start = time.monotonic()
+        self.started = time.monotonic()
         self.client.execute(env=env)
-        return time.monotonic() - start
+        return time.monotonic() - self.started
 
     def interrupt(self) -> None:
         """As Ctrl-C in a notebook does, so that the running cell cleans up after itself."""
@@ -73,20 +82,26 @@ class _Chapter:
             self.client.km.provisioner.process.send_signal(signal.SIGINT)
 
 
+def without_results(paths: list[Path], cache_folder: Path) -> list[Path]:
+    cache, missing = get_cache(cache_folder), []
+    for path in paths:
+        try:
+            cache.match_cache_notebook(nbformat.read(path, 4))
+        except KeyError:
+            missing.append(path)
+    return missing
+
+
 def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None) -> None:
     """The first failure stops the rest. Whatever finished before it stays cached."""
-    cache, stopping, stale = get_cache(cache_folder), threading.Event(), []
-    for chapter in (_Chapter(path, stopping) for path in paths):
-        try:
-            cache.match_cache_notebook(chapter.notebook)
-        except KeyError:
-            stale.append(chapter)
+    cache, stopping = get_cache(cache_folder), threading.Event()
+    stale = [_Chapter(path, stopping) for path in without_results(paths, cache_folder)]
     if not stale:
         return
     stale.sort(key=_Chapter.waiting_minutes, reverse=True)  # a long one must not be left to run alone at the end
     jobs = min(jobs or affordable_jobs(), len(stale))
     env = _kernel_environment(jobs)
-    print(f"Running {len(stale)} of the {len(paths)} chapters, {jobs} at a time.", flush=True)
+    print(f"Running {len(stale)} of {len(paths)} chapters, {jobs} at a time.", flush=True)
     with ThreadPoolExecutor(jobs) as pool:
         runs = {pool.submit(chapter.run, env): chapter for chapter in stale}
         try:
@@ -94,7 +109,8 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
                 chapter, seconds = runs[run], run.result()
                 bundle = CacheBundleIn(chapter.notebook, str(chapter.path), data={"execution_seconds": seconds})
                 cache.cache_notebook_bundle(bundle, check_validity=False, overwrite=True)
-                print(f"[{count}/{len(stale)}] {chapter.path.stem}: {seconds:.0f} s", flush=True)
+                first = f", first figure or table at {chapter.first_result:.0f} s" if chapter.first_result else ""
+                print(f"[{count}/{len(stale)}] {chapter.path.stem}: {seconds:.0f} s{first}", flush=True)
         except CellExecutionError as error:
             sys.exit(f"{error}\n{runs[run].path.name} failed.")
         except DeadKernelError:

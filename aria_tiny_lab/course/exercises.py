@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.course.checker import Exercise, Feedback
+from aria_tiny_lab.course.load_exercises import UNDER_LOAD
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.kernels.casts import Rounding, to_bfloat16
 from aria_tiny_lab.kernels.norm_arithmetic import NATIVE, TRANSFORMERS
@@ -239,6 +240,7 @@ EXERCISES = {
             ),
         },
     ),
+    **UNDER_LOAD,
 }
 
 

@@ -35,7 +35,7 @@ def _tokens_needed(name: str, material: Material) -> int:
     return MAX_TOKENS
 
 
-def _config_for(names: Sequence[str], config: RunConfig, material: Material) -> RunConfig:
+def config_for(names: Sequence[str], config: RunConfig, material: Material) -> RunConfig:
     needs: EngineArguments = {}
     for name in names:
         needs |= RECIPES[name].needs(material)
@@ -67,7 +67,7 @@ class Recorder:
 
     def _fits(self, name: str) -> bool:
         try:
-            config = _config_for([name], self.config, self.material)
+            config = config_for([name], self.config, self.material)
             if config.max_tokens > max(MAX_TOKENS, config.engine_args.get("max_model_len") or config.max_tokens):
                 raise LabError(f"it needs {config.max_tokens} tokens, more than max_model_len")
             if name == "lora" and config.device != "cpu" and config.dtype.itemsize > 2:
@@ -100,7 +100,7 @@ class Recorder:
         """Returns those that need another start."""
         waiting = list(names)
         try:
-            with self.engine.launch(_config_for(names, self.config, self.material)) as live:
+            with self.engine.launch(config_for(names, self.config, self.material)) as live:
                 self.material.block_tokens = live.block_tokens()
                 while waiting and self._play(live, waiting.pop(0)):
                     pass

@@ -21,7 +21,7 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import cache_dir
 from aria_tiny_lab.models.cache import cached
 
-OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.35.0")
+OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.36.0")
 LATEST = "latest"
 _PART = "vllm"  # of the cache
 _WITH_GPU = "+gpu"

@@ -5,8 +5,8 @@ import sys
 import nbformat
 import pytest
 import support
-from build_book import drop_stale_results
-from run_chapters import affordable_jobs, run_chapters
+from build_book import chosen, drop_stale_results
+from run_chapters import affordable_jobs, run_chapters, without_results
 
 from aria_tiny_lab import devices
 from aria_tiny_lab.processes import capacity
@@ -40,6 +40,20 @@ def test_chapters_run_together_and_only_when_they_have_changed(chapters, tmp_pat
     run_chapters(chapters(a=first, b=mark.format("b") + AFTER.format("a")), tmp_path / "cache", 2)
     run_chapters(chapters(a=first, b=mark.format("b")), tmp_path / "cache", 2)
     assert [(tmp_path / name).read_text() for name in "ab"] == ["ran ", "ran ran "]
+
+
+@pytest.mark.parametrize("typed", [["02", "06"], ["2", "6", "02"], ["02,06"], ["notebooks/02_b.ipynb", "6"]])
+def test_chapters_are_chosen_as_people_type_them(chapters, typed):
+    paths = chapters(**{"02_b": "", "06_c": "", "20_d": ""})
+    assert chosen(paths, typed) == paths[:2] and chosen(paths, []) == paths
+    with pytest.raises(SystemExit, match="no chapter '60'"):
+        chosen(paths, ["60"])
+
+
+def test_a_partial_build_runs_only_its_chapters(chapters, tmp_path):
+    paths = chapters(a="1", b="open('b ran', 'w')")
+    run_chapters(paths[:1], tmp_path / "cache", 1)
+    assert without_results(paths, tmp_path / "cache") == paths[1:] and not (tmp_path / "b ran").exists()
 
 
 def test_a_failed_claim_is_named_and_stops_the_other_chapters(chapters, tmp_path, nothing_left):

@@ -28,6 +28,18 @@ SLIPS = {
     "noise_ratio": ("candidate - exact", "candidate - baseline", "two noises"),
     "gain": ("(candidate - exact)", "candidate", "Subtract 1"),
     "comparable": ("t + 1", "t", "counts too"),
+    "one_bos": ("while", "if", "a doubled one"),
+    "nucleus_size": (" - probs < p", " <= p", "crosses p"),
+    "share_budget": (" - sum(given)", "", "whole step"),
+    "cache_hit": ("< len(prompt)", "<= len(prompt)", "last token"),
+    "expected_error": ("math.sqrt(12)", "2", "half a step"),
+    "to_int8": (".amax(1, keepdim=True)", ".max()", "one scale"),
+    "merge_tiles": (" * math.exp(own - peak)", "", "own maximum"),
+    "local_experts": ("divmod(experts, ranks)", "experts // ranks, 0", "no rank"),
+    "most_checks": ("2 + ", "", "two ends"),
+    "count_changes": (" if verdict is not None", "", "neither good nor bad"),
+    "first_wrong": ("not error <= limit", "error > limit", "NaN"),
+    "always_needed": ("intersection", "union", "every one"),
 }
 
 

@@ -123,7 +123,11 @@ class TestCommand:
 
     @pytest.mark.parametrize(
         ("name", "arguments", "words"),
-        [("lama", (), "Did you mean llama?"), ("opt", ("--lora", "x"), "--lora"), ("opt", ("--timeout", 0), "positive")],
+        [
+            ("lama", (), "Did you mean llama?"),
+            ("opt", ("--lora", "x"), "--lora"),
+            ("opt", ("--timeout", 0), "positive"),
+        ],
     )
     def test_bad_input_is_refused_before_any_check(self, survey, name, arguments, words):
         status, message, checked = survey({name: report}, *arguments)

@@ -4,6 +4,7 @@ import math
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import RECENT
 
 from aria_tiny_lab.cli import run
 from aria_tiny_lab.runs.bisect import CANNOT_RUN, Trial, search
@@ -41,7 +42,7 @@ def test_a_release_that_cannot_run_is_named_and_never_blamed(change, broken):
 @pytest.mark.vllm
 def test_aria_was_fixed_when_its_own_file_went(capsys, monkeypatch):
     """Between the two releases that the other tests use. benchmarks/releases.py takes them all."""
-    monkeypatch.setattr(releases, "published", lambda: [releases.OLDEST, releases.NEWEST_TESTED])
+    monkeypatch.setattr(releases, "published", lambda: [releases.OLDEST, releases.parse(RECENT)])
     arguments = ["--tp", "2", "--workload", "single", "--json"]
     assert run(["bisect", "tiny-aria", *arguments]) == 1
     found = json.loads(capsys.readouterr().out)

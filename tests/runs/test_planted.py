@@ -1,26 +1,24 @@
 """Faults in vLLM's own source, reached through another interpreter, as a maintainer's checkout is."""
 
 import pytest
-from planted import Sabotaged
 
+from aria_tiny_lab.course.bench import Bench
+from aria_tiny_lab.course.faults.in_vllm import Switches
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 pytestmark = pytest.mark.vllm
 ATTENTION, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp"
 
 
 @pytest.fixture(scope="module")
-def check_with(tmp_path_factory):
-    copy = Sabotaged(tmp_path_factory.mktemp("vllm"))
-
+def check_with():
     def check(fault, model, **options):
-        with copy.fault(fault):
-            return check_in(engine, Options(model, tiny=True, **options))
+        with switches.on(fault):
+            return check_in(bench.engine, Options(model, tiny=True, **options))
 
-    with VllmEngine(python=copy.python) as engine:
+    with Switches() as switches, Bench(edits=switches.edits) as bench:
         yield check
 
 

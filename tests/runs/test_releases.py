@@ -5,16 +5,15 @@ import shutil
 
 import pytest
 import support
+from support import RECENT
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import WORKLOADS, Options
 from aria_tiny_lab.vllm_engine.engine import TESTED, VllmEngine
-from aria_tiny_lab.vllm_engine.releases import NEWEST_TESTED
 
 pytestmark = pytest.mark.vllm
-NEWEST = str(NEWEST_TESTED)
 
 
 @pytest.fixture(scope="module")
@@ -28,12 +27,12 @@ def check(tmp_path_factory):
         engines[version].arguments = options.engine_args
         return check_in(engines[version], options)
 
-    with VllmEngine(vllm=TESTED) as old, VllmEngine(vllm=NEWEST) as new:
-        engines = {TESTED: old, NEWEST: new}
+    with VllmEngine(vllm=TESTED) as old, VllmEngine(vllm=RECENT) as new:
+        engines = {TESTED: old, RECENT: new}
         yield run
 
 
-@pytest.mark.parametrize("version", [TESTED, NEWEST])
+@pytest.mark.parametrize("version", [TESTED, RECENT])
 def test_every_workload_happens_and_passes_a_sound_moe(check, version):
     report = check(version, "mixtral", tp=2, workloads=[])
     assert {each.name: each.verdict for each in report.workloads} == dict.fromkeys(
@@ -41,7 +40,7 @@ def test_every_workload_happens_and_passes_a_sound_moe(check, version):
     ), report
     assert report.provenance["versions"]["vllm"] == version and report.trigger is None
     assert "unified_attention" in report.provenance["stood_in"]
-    assert ("pins unmet" in str(report)) == (version == NEWEST)
+    assert ("pins unmet" in str(report)) == (version == RECENT)
 
 
 def test_in_bfloat16_a_router_flip_among_cached_tokens_is_no_alarm(check):
@@ -49,7 +48,7 @@ def test_in_bfloat16_a_router_flip_among_cached_tokens_is_no_alarm(check):
 
 
 def test_the_report_lists_the_kernels_that_ran_and_the_ops_that_were_stood_in_for(check):
-    report = check(NEWEST, "mixtral", tp=2, kernels="triton")
+    report = check(RECENT, "mixtral", tp=2, kernels="triton")
     assert report.verdict == "rounding noise", report
     assert {"kernel_unified_attention", "fused_moe_kernel"} <= set(report.provenance["interpreted"])
     assert "topk_softmax" in report.provenance["stood_in"] and "unified_attention" not in report.provenance["stood_in"]
@@ -58,10 +57,10 @@ def test_the_report_lists_the_kernels_that_ran_and_the_ops_that_were_stood_in_fo
 @pytest.mark.parametrize(
     ("version", "name", "changes", "kernel"),
     [
-        (NEWEST, "mamba2", {}, "_chunk_scan_fwd_kernel"),
-        (NEWEST, "lfm2", {}, "_causal_conv1d_fwd_kernel"),
-        (NEWEST, "qwen3_next", {}, "chunk_fwd_kernel_o"),
-        (NEWEST, "deepseek_v3", {"attention_bias": False}, "_fwd_grouped_kernel_stage1"),
+        (RECENT, "mamba2", {}, "_chunk_scan_fwd_kernel"),
+        (RECENT, "lfm2", {}, "_causal_conv1d_fwd_kernel"),
+        (RECENT, "qwen3_next", {}, "chunk_fwd_kernel_o"),
+        (RECENT, "deepseek_v3", {"attention_bias": False}, "_fwd_grouped_kernel_stage1"),
         (TESTED, "jamba", {}, "_causal_conv1d_fwd_kernel"),
     ],
 )
@@ -72,13 +71,13 @@ def test_hybrids_and_latent_attention_choose_vllms_own_kernels(check, version, n
 
 def test_a_dropped_architecture_names_the_last_release_that_had_it(check):
     with pytest.raises(LabError, match="dropped JambaForCausalLM after 0.34.0"):
-        check(NEWEST, "jamba")
+        check(RECENT, "jamba")
 
 
 def test_a_sound_fp8_cache_is_no_bug_and_hides_no_large_one(check):
     in_fp8 = {"engine_args": {"kv_cache_dtype": "fp8"}}
-    assert check(NEWEST, "qwen3", {"attention_bias": False}, **in_fp8).verdict == "rounding noise"
-    assert check(NEWEST, "qwen3", {"attention_bias": True}, **in_fp8).cause_kind == "dropped bias"
+    assert check(RECENT, "qwen3", {"attention_bias": False}, **in_fp8).verdict == "rounding noise"
+    assert check(RECENT, "qwen3", {"attention_bias": True}, **in_fp8).cause_kind == "dropped bias"
 
 
 def test_a_bias_that_vllm_drops_inside_attention_is_named(check):

@@ -120,6 +120,21 @@ def test_a_mystery_answers_the_verdict_that_is_opened(page, base):
     assert sorted(replies) == ["Not yet", "Not yet", "Right"]
 
 
+def test_a_mystery_under_load_shows_only_the_experiment_that_is_chosen(page, base):
+    page.goto(f"{base}notebooks/22_load_mysteries.html")
+    experiments, answers = page.locator(".lab-choices").all()[-2:]
+    experiments.get_by_text("Send one short request").click()
+    assert ["is right to" in text for text in experiments.locator("details p:visible").all_inner_texts()] == [True]
+    assert [text.startswith("Right") for text in answers.locator("details p").all_text_contents()].count(True) == 1
+
+
+def test_the_schedulers_diagram_steps(page, base):
+    page.goto(f"{base}notebooks/18_the_scheduler.html")
+    slider = page.locator(".lab-slider")
+    slider.locator("input").press("ArrowRight")
+    assert slider.locator("img:visible").get_attribute("alt").endswith("(step: 1)")
+
+
 def test_the_field_guide_prints_on_one_sheet(page, base):
     page.goto(f"{base}book/field_guide.html")
     margins = dict.fromkeys(("top", "bottom", "left", "right"), "1cm")

@@ -102,7 +102,9 @@ class SurveyEngine(VllmEngine):
             yield live
 
 
-def _outcome(engine: SurveyEngine, options: Options, architecture: Architecture, timeout: float, control: Control) -> Row:
+def _outcome(
+    engine: SurveyEngine, options: Options, architecture: Architecture, timeout: float, control: Control
+) -> Row:
     engine.fixes = control.fixes
     engine.arguments = engine_args_for(architecture) | options.engine_args
     try:

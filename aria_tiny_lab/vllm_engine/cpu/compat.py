@@ -185,6 +185,7 @@ def _answer_for_a_gpu() -> None:
     accelerator: Vllm = torch.accelerator
     cuda.get_device_capability = lambda device=None: HOPPER
     cuda.device = cuda.stream = accelerator.device_index = nullcontext
+    accelerator.current_device_index = lambda: 0
     tensor: Vllm = torch.Tensor
     tensor.is_cuda = property(lambda _: sys._getframe(1).f_globals["__name__"].endswith(_ASSERT_CUDA))
     torch.compiler.set_stance("force_eager")  # helpers under @torch.compile would call a C++ compiler

@@ -1,9 +1,12 @@
 """Faults to plant in a copy of vLLM 0.24.0. One copy holds them all, and a file switches each on."""
 
+import tempfile
+from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
 
-from aria_tiny_lab.course.faults.patched import patched
-from aria_tiny_lab.vllm_engine.engine import TESTED
+from aria_tiny_lab.course.faults.patched import Edit
 
 BACKEND = "v1/attention/backends/triton_attn.py"
 NEW = "cu_seqlens_q.diff()"
@@ -44,18 +47,31 @@ FAULTS = {
 }
 
 
-class Sabotaged:
-    def __init__(self, folder):
-        self.folder, edits = folder, []
+class Switches:
+    """`edits` put every fault into a copy of vLLM, where each is off until it is switched on."""
+
+    def __enter__(self) -> Self:
+        self._folder = tempfile.TemporaryDirectory(prefix="aria-lab-")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+    def _switch(self, name: str) -> Path:
+        return Path(self._folder.name, name)
+
+    @property
+    def edits(self) -> list[Edit]:
+        edits = []
         for name, (file, around, right, wrong) in FAULTS.items():
-            either = f"(({wrong}) if __import__('os').path.exists({str(folder / name)!r}) else {right})"
+            either = f"(({wrong}) if __import__('os').path.exists({str(self._switch(name))!r}) else {right})"
             edits.append((file, around.format(right), around.format(either)))
-        self.python = patched(TESTED, edits, folder)
+        return edits
 
     @contextmanager
-    def fault(self, name):
-        (self.folder / name).touch()
+    def on(self, name: str) -> Iterator[None]:
+        self._switch(name).touch()
         try:
             yield
         finally:
-            (self.folder / name).unlink()
+            self._switch(name).unlink()

@@ -1,0 +1,108 @@
+"""A chapter's workbench: one import of a vLLM release, perhaps with a few lines changed, for several experiments."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pandas as pd
+import torch
+
+from aria_tiny_lab.course.faults.patched import Edit, patched
+from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.files import DATA
+from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.processes.workload import Workload
+from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.loop import load_reference
+from aria_tiny_lab.runs.material import Material
+from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.runs.setup import set_up
+from aria_tiny_lab.runs.starts import config_for
+from aria_tiny_lab.runs.workloads import RECIPES
+from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
+from aria_tiny_lab.vllm_engine.engine import TESTED, LiveVllm, VllmEngine, why_not
+
+STAND_INS = DATA / "stand_ins"
+
+
+def stand_in_config(name: str) -> dict[str, Any]:
+    known = sorted(path.stem for path in STAND_INS.glob("*.json"))
+    if name not in known:
+        raise LabError(f"There is no stand-in {name!r}. Use one of {', '.join(known)}.")
+    return dict(json.loads((STAND_INS / f"{name}.json").read_text("utf-8")))
+
+
+@dataclass
+class Running:
+    """A started engine, and the same model in transformers."""
+
+    live: LiveVllm
+    reference: Model
+    material: Material
+
+    @torch.no_grad()
+    def play(self, workload: Workload | str) -> pd.DataFrame:
+        """A row for each token that vLLM computed: its request, position and step, and its logits' relative error."""
+        if isinstance(workload, str):
+            workload = RECIPES[workload].build(self.material)
+        trace = self.live.record(workload)
+        logits = trace.rows[LOGITS][0]
+        requests, positions, steps = logits.tags.long().T[[REQUEST, POSITION, STEP]]
+        right = self.reference(trace.input_ids).logits[requests, positions]  # padding comes last, and is never seen
+        errors = (logits.values - right).norm(dim=-1) / right.norm(dim=-1)
+        return pd.DataFrame({"request": requests, "position": positions, "step": steps - steps.min(), "error": errors})
+
+
+class Bench:
+    """`edits` are made in a copy of the release. A model is the name of a stand-in, and runs in float32."""
+
+    def __init__(self, release: str = TESTED, edits: Sequence[Edit] = ()) -> None:
+        self.release, self.edits = release, edits
+
+    def __enter__(self) -> Self:
+        if reason := why_not():  # other releases need its dependencies
+            raise LabError(reason)
+        with ExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="aria-lab-")))
+            self.engine = stack.enter_context(self._new_engine())
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _new_engine(self) -> VllmEngine:
+        if self.edits:
+            return VllmEngine(python=patched(self.release, self.edits, self.folder))
+        return VllmEngine(vllm=self.release)
+
+    def _options(self, model: str, changes: dict[str, Any], **options: Any) -> Options:
+        folder = self.folder / model
+        config = stand_in_config(model) | changes
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config), "utf-8")
+        return Options(folder, dtype="float32", tiny=True, **options)
+
+    def check(self, model: str, changes: dict[str, Any] | None = None, **options: Any) -> Report:
+        """As `aria_tiny_lab.check`, with no search for the trigger. `changes` are made in the model's config."""
+        return check_in(self.engine, self._options(model, changes or {}, **options), find_trigger=False)
+
+    @contextmanager
+    def start(self, model: str, ready_for: Sequence[str] = ("single",), **options: Any) -> Iterator[Running]:
+        """The engine gets the settings that those workloads need."""
+        with set_up(self.engine, self._options(model, {}, workloads=ready_for, **options)) as setup:
+            reference = load_reference(setup.config)  # while vLLM is imported
+            with self.engine.launch(config_for(ready_for, setup.config, setup.material)) as live:
+                setup.material.block_tokens = live.block_tokens()
+                yield Running(live, reference, setup.material)
+
+
+def verdict_rows(reports: dict[str, Report]) -> pd.DataFrame:
+    """A row for each workload of each named run."""
+    rows = [(run, each.name, each.verdict, each.location) for run in reports for each in reports[run].workloads]
+    return pd.DataFrame(rows, columns=["run", "workload", "verdict", "first faulty place"])
