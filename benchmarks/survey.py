@@ -1,4 +1,4 @@
-"""`aria-lab survey` from a cold process. Arguments go to it, after `--vllm latest --workload single` if none are given."""
+"""`aria-lab survey` from a cold process. Arguments go to it, in place of `--vllm latest --workload single`."""
 
 import json
 import sys

@@ -16,6 +16,7 @@ from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import DATA
 from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.processes.workload import Workload
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.loop import load_reference
@@ -46,6 +47,7 @@ class Running:
     material: Material
 
     @torch.no_grad()
+    @quiet_transformers()
     def play(self, workload: Workload | str) -> pd.DataFrame:
         """A row for each token that vLLM computed: its request, position and step, and its logits' relative error."""
         if isinstance(workload, str):

@@ -32,7 +32,7 @@ _EXPERIMENTS = {
 }
 # Under each planted fault's name: its cause, and what gives it away.
 _IN_VLLM = {
-    "batch": ("Every request reads the first one's blocks", "The first request is right, and those beside it are not."),
+    "batch": ("All requests in a step read the same blocks", "Nothing goes wrong until requests share a step."),
     "chunked": ("A chunk's context is cut to whole blocks", "It starts where a chunk first begins inside a block."),
     "prefix": ("A block's hash ignores what came before it", "A hit was granted for tokens from another position."),
     "reuse": ("A preempted request trusts a block that it lost", "Only the request that was preempted goes wrong."),
@@ -71,7 +71,7 @@ class Case:
 
 
 def _of_request(rows: pd.DataFrame) -> str:
-    cached, wrong = rows["position"].min(), rows[rows["error"] > WRONG]
+    cached, wrong = rows["position"].min(), rows[~(rows["error"] <= WRONG)]
     about = f"{rows['position'].max() + 1} tokens" + (f", {cached} of them from the cache" if cached else "")
     if wrong.empty:
         return f"({about}) is right to {rows['error'].max():.0e}"
@@ -121,7 +121,7 @@ def _weight_results(original: Model, candidate: Model, grid: Grid) -> dict[str, 
             f"Out of line: {(ratios > _OUT_OF_LINE).sum()} of {len(ratios)}. "
             f"The worst is {worst}, with {ratios[worst]:.1f} times the error of plain rounding."
         ),
-        "Fit each row of the worst matrix": f"The rows are {scales.min():.2f} to {scales.max():.2f} times the right ones.",
+        "Fit each row of the worst matrix": f"Rows are {scales.min():.2f} to {scales.max():.2f} times the right ones.",
         "Count the signs of its errors": f"{(error > 0).float().mean():.0%} are upward.",
         "Split its errors by the weight's size": (
             f"The largest {large.float().mean():.0%} of the weights hold "

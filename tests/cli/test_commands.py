@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from aria_tiny_lab import LabError
-from aria_tiny_lab.cli import experiments, judging, run
+from aria_tiny_lab.cli import checking, experiments, run
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.cli.parser import build_parser
 from aria_tiny_lab.incidents.rms_norm.experiment import published_table
@@ -103,8 +103,8 @@ def test_the_exit_status_is_the_verdict(cli, tmp_path, shift, status):
         ("drift --model tiny-aria --published-input", "1024 wide"),
         ("model tiny-mixtral --shared-fraction 0.5", "for tiny-aria alone"),
         ("compare http://127.0.0.1 b.json", "not one of each"),
-        ("check tiny-aria --workload batched", "Unknown workload 'batched'. Use one of single, chunked"),
-        ("check tiny-aria --workload chunked --engine-arg enable_chunked_prefill=False", "cannot run with"),
+        ("check tiny-aria --workload batched", "Unknown workload 'batched'. Use one of single, batch"),
+        ("check tiny-aria --workload chunked --engine-arg enable_chunked_prefill=False", "conflicts with"),
         ("compare a.json b.json --timeout nan", "--timeout must be a positive number"),
     ],
 )
@@ -149,7 +149,7 @@ def test_too_little_memory(refused, monkeypatch):
 
 
 def test_a_crash_never_looks_like_a_verdict(cli, monkeypatch):
-    monkeypatch.setattr(judging, "check", lambda options: 1 / 0)
+    monkeypatch.setattr(checking, "check", lambda options: 1 / 0)
     status, _, err = cli("check", "any")
     assert status == 2 and "ZeroDivisionError" in err and "Traceback" not in err
 
