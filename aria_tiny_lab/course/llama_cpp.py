@@ -1,8 +1,10 @@
 """A second real engine to compare with: a llama checkpoint written as GGUF, and llama.cpp's server on loopback."""
 
+import ctypes
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -26,6 +28,7 @@ from aria_tiny_lab.vllm_engine.serving import LOOPBACK, free_port
 KINDS = ("F16", "Q8_0", "Q4_0")
 _START_SECONDS, _POLL_SECONDS = 120, 0.05
 _CONTEXT = 1024
+_PR_SET_PDEATHSIG = 1
 _MOST_THREADS = 4  # the model is small, and idle threads spin
 
 
@@ -107,6 +110,12 @@ def _is_healthy(url: str) -> bool:
     return False
 
 
+def _die_with_the_caller() -> None:
+    """Even one that is killed, as a notebook's kernel may be."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 @contextmanager
 def llama_server(model: Path, *arguments: str) -> Iterator[str]:
     """The address of `llama-server` with those further arguments, on the CPU, while the block lasts."""
@@ -122,7 +131,9 @@ def llama_server(model: Path, *arguments: str) -> Iterator[str]:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment) as process,
+        subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, preexec_fn=_die_with_the_caller
+        ) as process,
     ):
         try:
             deadline = time.monotonic() + _START_SECONDS

@@ -11,6 +11,7 @@ from aria_tiny_lab.processes.workload import Workload
 from aria_tiny_lab.style import BLUE, COLOURS, GREY, RED, new_figure
 
 _LEAST_ERROR = 1e-8  # zero has no place on a logarithmic axis
+_NO_RESULT = 1e-3  # the height at which a release that cannot run is drawn
 _EARLIER = 0.35  # the opacity of what an earlier step wrote
 
 
@@ -74,10 +75,13 @@ def history_figure(history: pd.DataFrame, tried: list[str]) -> Figure:
     for verdict, rows in history.dropna(subset="error").groupby("verdict"):
         colour, marker = (BLUE, "o") if verdict == "rounding noise" else (RED, "X")
         ax.semilogy(places[rows["release"]], rows["error"], marker, color=colour, markersize=8, label=verdict)
+    heights = history["error"].fillna(_NO_RESULT)
+    if (crashed := history["error"].isna().to_numpy()).any():
+        ax.plot(places[crashed], heights[crashed], "s", color=GREY, fillstyle="none", label="cannot run")
     for order, release in enumerate(tried, 1):
-        point = places[release], history["error"].iloc[places[release]]
+        point = places[release], heights.iloc[places[release]]
         ax.annotate(str(order), point, (0, 9), textcoords="offset points", ha="center", fontweight="bold")
     ax.set_xticks(places, places.index, rotation=60)
     ax.set(ylabel="largest relative error of a module", xlabel="release of vLLM", ylim=(_LEAST_ERROR, 100))
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -137,7 +137,7 @@ def test_a_known_fault_goes_with_a_change_of_config_or_a_fix(engine, name):
 
 @pytest.mark.vllm
 def test_a_default_config_is_given_a_picture(engine):
-    assert row_of(engine, "llava", "image")["workloads"] == {"image": "rounding noise"}
+    assert row_of(engine, "gemma3", "image")["workloads"] == {"image": "rounding noise"}
 
 
 def double_an_mlp_of_the_tower(model, names):
@@ -148,5 +148,5 @@ def double_an_mlp_of_the_tower(model, names):
 def test_a_fault_in_the_tower_is_placed_in_its_layer(engine, monkeypatch):
     monkeypatch.setattr(census, "apply_fixes", double_an_mlp_of_the_tower)
     monkeypatch.setattr(census, "Control", lambda: Control(fixes=["planted"]))
-    row = row_of(engine, "llava", "image")
+    row = row_of(engine, "gemma3", "image")
     assert row["verdict"] == "logic bug" and row["location"].endswith("encoder.layers.1")

@@ -1,6 +1,9 @@
 """A real llama.cpp on loopback, against the hub model in transformers."""
 
 import json
+import signal
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -65,6 +68,12 @@ def test_a_doubled_bos_is_named():
         report = compare(DONOR, url, "<|im_start|>user\nWhy does bread rise?")
     assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "prompt", "doubled BOS"), report
     assert "'<|im_start|>' twice" in report.cause
+
+
+def test_the_server_ends_with_a_caller_that_is_killed(float16, nothing_left):
+    code = "import os\nfrom aria_tiny_lab.course.llama_cpp import llama_server, smollm2_gguf\n"
+    code += "with llama_server(smollm2_gguf()): os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
 
 
 def test_a_server_that_cannot_start_says_why(tmp_path, nothing_left):

@@ -133,7 +133,18 @@ def _latent_prefill() -> type:
     return type("LatentPrefill", (base,), methods)
 
 
+class _TorchUnpinned:
+    """torch, for a module that asks for pinned memory, which only a GPU's driver can give."""
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(torch, name)
+        if name in ("empty", "zeros"):
+            return lambda *args, pin_memory=False, **kwargs: own(*args, **kwargs)
+        return own
+
+
 def _install_latent_prefill() -> None:
+    _module("model_executor.layers.attention.mla_attention").torch = _TorchUnpinned()
     for name in ("v1.attention.backends.mla.prefill", "model_executor.layers.attention.mla_attention"):
         _module(name).get_mla_prefill_backend = lambda *_, **__: _latent_prefill()
 
