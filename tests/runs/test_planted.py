@@ -54,7 +54,7 @@ def test_a_fault_that_needs_an_image(check_with):
     ("fault", "options", "location", "need"),
     [
         ("ep", {"tp": 2, "ep": True}, EXPERTS, "needs expert parallelism"),
-        ("pp", {"pp": 2}, "model.layers.1", "needs pipeline parallelism"),
+        ("pp", {"pp": 2}, "model.layers.0", "needs pipeline parallelism"),  # its output is spoilt on the way
         ("attention kernel", {"kernels": "triton"}, ATTENTION, "needs vLLM's Triton kernels"),
         ("experts kernel", {"kernels": "triton"}, EXPERTS, "needs vLLM's Triton kernels"),
     ],

@@ -90,6 +90,7 @@ def test_a_window_of_thousands_of_tokens_is_shrunk_and_passed(check):
     window = {
         "use_sliding_window": True,
         "sliding_window": 4096,
+        "max_window_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"],
     }
     changes = window | {"attention_bias": False, "num_hidden_layers": 2, "rope_parameters": {"rope_type": "default"}}

@@ -1,4 +1,4 @@
-"""Who is at fault in each known disagreement of the newest release. blame.toml describes the fields."""
+"""Who is at fault in each known disagreement of the recorded survey. blame.toml describes the fields."""
 
 import tomllib
 from dataclasses import dataclass, field
