@@ -119,7 +119,9 @@ def _outcome(
 def settings_of(engine: VllmEngine, options: Options) -> dict[str, object]:
     """The provenance, with every option that can change a verdict."""
     device = device_name(engine.device(options.tp * options.pp))
-    about = provenance(device, "tiny stand-ins with random weights", options.dtype and str(options.dtype), SEED)
+    about = provenance(
+        device, "tiny stand-ins with random weights", str(options.dtype) if options.dtype else None, SEED
+    )
     about["versions"] |= engine.versions
     about |= {"tp": options.tp, "ep": options.ep, "pp": options.pp, "kernel_kind": options.kernels}
     return about | {"workloads": options.wanted, "asked": options.asked, "engine_args": options.engine_args}
