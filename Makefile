@@ -32,7 +32,7 @@ lint: setup
 	"$(RUN)" -c "from importlinter.cli import lint_imports_command as run; run()"
 
 check-site: book
-	"$(RUN)" -m pytest -m browser tests/site
+	"$(RUN)" -m pytest -m browser tests/site $(ARGS)
 
 verify-hardware: setup
 	"$(RUN)" scripts/verify_hardware.py

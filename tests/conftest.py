@@ -3,6 +3,8 @@ import tempfile
 from pathlib import Path
 
 os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # tests run beside their own rank processes
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has about one core
 
 import hypothesis
 import pytest

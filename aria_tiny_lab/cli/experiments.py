@@ -63,13 +63,8 @@ def model(options: Namespace) -> Result:
 
 
 def sweep(options: Namespace) -> Result:
-    if options.engine_arg and options.engine != "vllm":
-        raise LabError("--engine-arg is for vLLM. Add --engine vllm.")
-    names_a_vllm = options.vllm is not None or options.python is not None or options.kernels != "torch"
-    if names_a_vllm and options.engine == "lab":
-        raise LabError("--vllm, --python and --kernels are for vLLM, and not for --engine lab.")
     text = given_text(options)
-    with _vllm(options) if options.engine == "vllm" or names_a_vllm else LabEngine() as engine:
+    with _vllm(options) if options.engine == "vllm" else LabEngine() as engine:
         checkpoint, dtype = _divisible(engine, options.model, options.tp or []), DTYPES.get(options.dtype)
         table = sweep_sizes(engine, checkpoint, options.tp, dtype, options.prompt, text, options.new_tokens)
     about, facts = table.attrs["provenance"], table.attrs

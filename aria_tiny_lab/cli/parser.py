@@ -92,7 +92,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, help="tiny-mixtral: the seed of its weights")
 
     add = command(
-        "sweep", "experiments", "measure coherence against tensor-parallel size, as released and fixed", engine=True
+        "sweep", "sweeping", "measure coherence against tensor-parallel size, as released and fixed", engine=True
     )
     add("--model", default="tiny-aria", metavar="M", help=f"{_MODEL} (default: tiny-aria)")
     add("--tp", type=int, nargs="+", action="extend", metavar="N", help="default: those of 1, 2, 4 and 8 that can run")

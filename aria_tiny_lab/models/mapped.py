@@ -9,7 +9,8 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -34,9 +35,19 @@ class _Files:
     """The mappings that weights are views of."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.sizes = {file.stat().st_size for file in hub.weight_files(checkpoint.folder)}
-        self.storages: dict[int, torch.UntypedStorage] = {}
+        self.names = tuple(str(file.resolve()) for file in hub.weight_files(checkpoint.folder))
+        self.spilt: dict[int, torch.UntypedStorage] = {}  # by address
         self.madvise = ctypes.CDLL(None).madvise
+
+    def _mappings(self) -> list[range]:
+        """Read afresh each time: an address that a closed file gave up may hold anything by now."""
+        found = [range(address, address + storage.nbytes()) for address, storage in self.spilt.items()]
+        with suppress(FileNotFoundError):  # off Linux, every weight goes through a temporary file
+            for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
+                if line.endswith(self.names):
+                    start, end = line.partition(" ")[0].split("-")
+                    found.append(range(int(start, 16), int(end, 16)))
+        return found
 
     def _spill(self, parameter: nn.Parameter) -> None:
         with tempfile.NamedTemporaryFile(dir=cache_dir("scratch")) as file:  # the mapping outlives its name
@@ -44,21 +55,19 @@ class _Files:
             file.flush()
             mapped = torch.from_file(file.name, size=parameter.numel(), dtype=parameter.dtype)
         parameter.data = mapped.view(parameter.shape)
+        self.spilt[mapped.data_ptr()] = mapped.untyped_storage()
 
     def adopt(self, _: nn.Module, name: str, parameter: nn.Parameter | None) -> None:
         if parameter is None or parameter.is_meta or parameter.dim() < 2 or not parameter.numel():
             return
-        storage = parameter.untyped_storage()
-        is_in_checkpoint = storage.nbytes() in self.sizes and storage.data_ptr() % mmap.PAGESIZE == 0
-        if not is_in_checkpoint and storage.data_ptr() not in self.storages:
+        if not any(parameter.data_ptr() in mapping for mapping in self._mappings()):
             self._spill(parameter)
-        self.storages[parameter.untyped_storage().data_ptr()] = parameter.untyped_storage()
         self.let_go()
 
     def let_go(self, *_: object) -> None:
         """The pages leave this process. They are read again when they are next used."""
-        for address, storage in self.storages.items():
-            self.madvise(ctypes.c_void_p(address), ctypes.c_size_t(storage.nbytes()), mmap.MADV_DONTNEED)
+        for mapping in self._mappings():
+            self.madvise(ctypes.c_void_p(mapping.start), ctypes.c_size_t(len(mapping)), mmap.MADV_DONTNEED)
 
 
 def _loading_dtype(checkpoint: Checkpoint, wanted: torch.dtype) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import pytest
 import support
 import torch
@@ -38,6 +39,15 @@ def test_a_reference_that_stays_in_its_files_judges_as_a_loaded_one_does(tmp_pat
     support.plant(candidate, "model.layers.1.self_attn.o_proj")
     trace = record(candidate, ids)
     assert str(diagnose(mapped, trace)) == str(diagnose(loaded, trace))
+
+
+def test_a_mapped_reference_leaves_its_weights_in_the_checkpoint_and_none_of_them_in_memory(tmp_path):
+    support.small_model(hidden_size=512, intermediate_size=2048).save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    mapped = load_mapped(resolve(tmp_path), torch.float32)
+    mapped(torch.arange(3, 23)[None])
+    regions = psutil.Process().memory_maps()
+    assert [region.rss < file.stat().st_size / 10 for region in regions if region.path == str(file)] == [True]
 
 
 @pytest.mark.parametrize(
