@@ -81,7 +81,7 @@ def _not_run() -> list[str]:
 def _leave_out_chapters(app: Any, config: Any) -> None:
     if _not_run():
         config.nb_execution_excludepatterns = [f"{name}.ipynb" for name in _not_run()]
-        config.suppress_warnings = [*config.suppress_warnings, "mystnb.glue"]  # the landing page may lack a figure
+        config.suppress_warnings = [*config.suppress_warnings, "mystnb.glue_ref"]  # the landing page may lack a figure
 
 
 def _say_if_not_run(app: Any, page: nodes.document) -> None:

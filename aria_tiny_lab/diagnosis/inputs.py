@@ -36,7 +36,9 @@ def image_arguments(trace: Trace, dtype: torch.dtype, device: torch.device) -> d
         if tensor.is_floating_point():
             tensor = tensor.to(trace.dtype).to(dtype)
         elif tensor.shape == inputs["input_ids"].shape:
-            tensor = torch.zeros_like(trace.input_ids)
+            # PaliGemma marks no image: its 0 is for the prompt, and 1 for what is decoded.
+            decoded = int(name == "token_type_ids" and not tensor.any())
+            tensor = torch.full_like(trace.input_ids, decoded)
             tensor[number, : inputs[name].shape[1]] = inputs[name][0]
         arguments[name] = tensor.to(device)
     return arguments

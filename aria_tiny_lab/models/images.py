@@ -9,6 +9,7 @@ from torch import Tensor
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.models.checkpoint import Checkpoint, Config
 from aria_tiny_lab.models.quiet import quiet_transformers
+from aria_tiny_lab.models.tiny_processor import placeholder_for
 
 _SIZE = (168, 112)  # not square, so that swapped axes show
 _GRAIN = 48  # of 255: noise makes every patch differ from the others
@@ -48,7 +49,7 @@ def image_prompt(checkpoint: Checkpoint) -> ImagePrompt:
             chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _QUESTION}]}]
             text = processor.apply_chat_template(chat, add_generation_prompt=True)
         else:
-            text = f"{processor.image_token}{_QUESTION}"
+            text = placeholder_for(checkpoint.config, processor) + _QUESTION
         inputs = processor(text=[text], images=[image], return_tensors="pt")
         if "image_grid_thw" in inputs and "mm_token_type_ids" not in inputs:  # positions in a grid need them
             inputs = processor(text=[text], images=[image], return_tensors="pt", return_mm_token_type_ids=True)

@@ -76,6 +76,14 @@ def image_tokens(fields: Fields) -> int:
     return round(PATCHES / merged) ** 2
 
 
+def _keep_merger_width(saved: Fields, known: Fields, text_width: int) -> None:
+    """GLM-OCR's merger is as wide as its text MLP. transformers works that out from the tower, and vLLM reads it."""
+    tower, text = known.get("vision_config") or {}, known.get("text_config") or {}
+    channels = tower.get("in_channels") or 0
+    if channels and text.get("intermediate_size") == channels * (tower.get("out_hidden_size") or 0):
+        saved.get("text_config", saved)["intermediate_size"] = channels * text_width
+
+
 def shrink_towers(saved: Fields, config: Config, text_width: int, tp: int) -> None:
     """In place."""
     known = config.to_dict()
@@ -83,6 +91,7 @@ def shrink_towers(saved: Fields, config: Config, text_width: int, tp: int) -> No
         if name != "text_config" and isinstance(known.get(name), dict):
             saved[name] = (saved.get(name) or known[name]) | _tower(known[name], text_width, tp)
     saved |= _sizes(known, text_width, tp)
+    _keep_merger_width(saved, known, text_width)
     saved |= {name: image_tokens(known) for name in _TOKEN_COUNTS if name in known}
     if known.get("image_grid_pinpoints"):
         side = first(saved["vision_config"]["image_size"])

@@ -120,10 +120,16 @@ def _token_ids(fields: Fields, processor: Processor, spelt: dict[str, str]) -> F
     return ids
 
 
+def placeholder_for(config: Config, processor: Processor) -> str:
+    """The text that stands for a picture in a prompt."""
+    own = family(config.model_type)
+    return str(own["placeholder"] if "placeholder" in own else processor.image_token)
+
+
 def write_processor(config: Config, folder: Path) -> Fields:
     """Returns the fields of the config that must change with it: the numbers of the special tokens."""
     processor, own = _build(config), family(config.model_type)
-    placeholder = own.get("placeholder") or str(processor.image_token)
+    placeholder = placeholder_for(config, processor)
     processor.chat_template = "{% raw %}" + placeholder + "{% endraw %}{{ messages[0].content[-1].text }}"
     processor.save_pretrained(folder)
     return _token_ids(config.to_dict(), processor, own.get("ids", {}))

@@ -136,8 +136,9 @@ def test_a_known_fault_goes_with_a_change_of_config_or_a_fix(engine, name):
 
 
 @pytest.mark.vllm
-def test_a_default_config_is_given_a_picture(engine):
-    assert row_of(engine, "gemma3", "image")["workloads"] == {"image": "rounding noise"}
+@pytest.mark.parametrize("name", ["gemma3", "glm_ocr"])
+def test_a_default_config_is_given_a_picture(engine, name):
+    assert row_of(engine, name, "image")["workloads"] == {"image": "rounding noise"}
 
 
 def double_an_mlp_of_the_tower(model, names):
