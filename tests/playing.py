@@ -71,7 +71,7 @@ CHANGES = {
     17: [{"Why does bread rise?": "Hi", "0.6, 4000": "0.01, 3", "capital of France": "largest planet"}],
     18: [{"step_tokens=24": "step_tokens=13", "blocks=6": "blocks=9", "text[20:21]": "text[20:22]", "(2, 8, 64, 1024)": "(1,)"}],
     19: [{'spoilt = "model.layers.10.mlp.up': 'spoilt = "model.layers.0.self_attn.v', "[forget]": "[]", '"TF32": 10': '"TF32": 1'}],
-    20: [{"(1, 16, 32, 100)": "(7,)", '"acc = acc")': '"acc = 0 * acc")', "80, 32, range(6, 70)": "20, 32, range(3)"}],
+    20: [{"(1, 16, 32, 100)": "(7,)", '"acc = acc")': '"acc = 0 * acc")', "48, 8, range(6, 38)": "20, 32, range(3)"}],
     21: [{'"cohere2", "0.24.0", "0.34.0"': '"cohere2", "0.30.0", "0.33.0"', '["0.24.0", "0.34.0"]': '["0.24.0"]'}],
     22: [{"count=3, seed=0": "count=4, seed=5", "count=4, seed=0": "count=6, seed=1"}],
 }  # fmt: skip
