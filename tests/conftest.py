@@ -73,4 +73,5 @@ def nothing_left(monkeypatch):
         yield
         assert support.eventually(lambda: not support.started()), support.started()
         assert os.listdir(folder) == []
-        assert set(Path("/dev/shm").glob("*")) - support.mapped_files() <= shared
+        openmp = set(Path("/dev/shm").glob(support.OPENMP_FILES))  # a test beside this one may be running llama.cpp
+        assert set(Path("/dev/shm").glob("*")) - support.mapped_files() - openmp <= shared

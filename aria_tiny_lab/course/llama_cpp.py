@@ -26,7 +26,7 @@ from aria_tiny_lab.models.hub import DONOR, weight_files
 from aria_tiny_lab.vllm_engine.serving import LOOPBACK, free_port
 
 KINDS = ("F16", "Q8_0", "Q4_0")
-_START_SECONDS, _POLL_SECONDS = 120, 0.05
+_START_SECONDS, _STOP_SECONDS, _POLL_SECONDS = 120, 10, 0.05
 _CONTEXT = 1024
 _PR_SET_PDEATHSIG = 1
 _MOST_THREADS = 4  # the model is small, and idle threads spin
@@ -113,7 +113,7 @@ def _is_healthy(url: str) -> bool:
 def _die_with_the_caller() -> None:
     """Even one that is killed, as a notebook's kernel may be."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 @contextmanager
@@ -144,4 +144,7 @@ def llama_server(model: Path, *arguments: str) -> Iterator[str]:
                 time.sleep(_POLL_SECONDS)
             yield url
         finally:
+            process.terminate()  # killed outright, its OpenMP library leaves a file in shared memory
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_STOP_SECONDS)
             process.kill()

@@ -122,8 +122,8 @@ def _token_ids(fields: Fields, processor: Processor, spelt: dict[str, str]) -> F
 
 def placeholder_for(config: Config, processor: Processor) -> str:
     """The text that stands for a picture in a prompt."""
-    own = family(config.model_type)
-    return str(own["placeholder"] if "placeholder" in own else processor.image_token)
+    own = family(config.model_type).get("placeholder")
+    return str(processor.image_token if own is None else own)
 
 
 def write_processor(config: Config, folder: Path) -> Fields:

@@ -4,9 +4,11 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import httpx
 import pytest
+from support import OPENMP_FILES
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import run
@@ -63,11 +65,13 @@ def test_sound_q4_0_is_no_fault_once_it_is_declared():
     assert report.verdict == "inconclusive" and "To settle it" in str(report), report
 
 
-def test_a_doubled_bos_is_named():
+def test_a_doubled_bos_is_named_and_the_server_leaves_no_file():
+    before = set(Path("/dev/shm").glob(OPENMP_FILES))
     with llama_server(smollm2_gguf(), "--override-kv", "tokenizer.ggml.add_bos_token=bool:true") as url:
         report = compare(DONOR, url, "<|im_start|>user\nWhy does bread rise?")
     assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "prompt", "doubled BOS"), report
     assert "'<|im_start|>' twice" in report.cause
+    assert set(Path("/dev/shm").glob(OPENMP_FILES)) <= before
 
 
 def test_the_server_ends_with_a_caller_that_is_killed(float16, nothing_left):
