@@ -9,8 +9,7 @@ import nbformat
 from nbclient import NotebookClient
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
-LIGHT = (1, 3, 7, 8, 9, 10, 15)  # under a minute each, with no vLLM
-QUICK = (1, 7, 9, 10, 15)  # their changes are tried in the tests too
+LIGHT = (1, 7, 9, 10, 15)  # under half a minute each, with no vLLM
 
 # For each chapter, rounds of changes. A round makes its replacements together, and runs every cell.
 CHANGES = {

@@ -11,6 +11,7 @@ import torch
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Config
 from aria_tiny_lab.models.features import attention_heads
+from aria_tiny_lab.processes.ranks import CALLERS_THREADS
 
 GIB = 2**30
 _MAX_THREADS = 16
@@ -62,6 +63,7 @@ def require_memory(name: str, tp: int, device: str, shared_out: float, each: flo
 
 
 def share_cores(ranks: int) -> int:
-    """The threads that each rank may use."""
+    """The threads that each rank may use. Threads beyond the free cores spend their time waiting for each other."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // ranks, _MAX_THREADS))
+    allowed = os.environ.get(CALLERS_THREADS, "")
+    return max(1, min(cores // ranks, _MAX_THREADS, int(allowed) if allowed.isdecimal() else cores))

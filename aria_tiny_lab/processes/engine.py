@@ -40,6 +40,9 @@ class LiveEngine:
         """Teacher-forced logprobs, [tokens - 1, vocabulary]: row t is the prediction of token t + 1."""
         return torch.from_numpy(self.ranks.call("logits", ids)[0]).log_softmax(-1)
 
+    def score_all(self, passages: list[list[int]]) -> list[Tensor]:
+        return list(map(self.score, passages))
+
     def record(self, *workloads: Workload) -> Trace:
         """One trace of them all. Each rank hands its rows over as a trace file."""
         files = self.ranks.call("record", workloads)

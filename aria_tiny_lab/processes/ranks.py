@@ -30,6 +30,7 @@ from aria_tiny_lab.processes.rendezvous import Collective, Rendezvous, disagreem
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "TQDM_DISABLE": "1"}
 _LOGS_KEPT = 20
+CALLERS_THREADS = "ARIA_LAB_CALLERS_THREADS"  # the OMP_NUM_THREADS that a host replaces, kept as a limit for its ranks
 
 
 def loopback_environment() -> dict[str, str]:
@@ -92,6 +93,7 @@ class Host:
         self.scratch = Path(tempfile.mkdtemp(prefix="aria-lab-", dir=None if short else "/tmp"))
         self.log, self.failed = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{self.scratch.name}.log", False
         env |= {"TMPDIR": str(self.scratch)} | interpreter.environment
+        env[CALLERS_THREADS] = env.get("OMP_NUM_THREADS", "")
         env |= {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # no thread pool before the fork
         env.setdefault("GOMP_SPINCOUNT", "10000")  # on a busy machine, OpenMP's long spin makes a run ten times slower
         self.connection, theirs = Pipe()

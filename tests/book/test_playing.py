@@ -4,7 +4,7 @@ from collections import Counter
 
 import playing
 import pytest
-from playing import CHANGES, LIGHT, QUICK, code_cells, is_folded, kernel, read
+from playing import CHANGES, LIGHT, code_cells, is_folded, kernel, read
 
 CHAPTERS = range(1, len(playing.NOTEBOOKS) + 1)
 SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -97,7 +97,7 @@ def test_a_cell_gives_the_same_when_run_again_and_each_solution_is_right(number)
             assert "Right." in run(f"{code}\ncheck({exercise[1]})" if exercise else code)[1], code
 
 
-@pytest.mark.parametrize("number", QUICK)
+@pytest.mark.parametrize("number", LIGHT)
 def test_a_changed_value_gives_a_result_or_a_sentence(number):
     shown = playing.play(number)
     assert len(set(shown)) == len(CHANGES[number])

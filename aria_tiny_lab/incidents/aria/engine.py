@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.incidents.aria.layout import check_weights
@@ -68,6 +69,17 @@ class LabWorker:
         logits = self._step(ids[:-1], 0, {})
         return logits.float().cpu().numpy() if self.group.rank == 0 else None
 
+    def logits_of_all(self, passages: list[list[int]]) -> list[np.ndarray]:
+        """One pass for them all. Their padding comes last, so no token sees it."""
+        rows = [torch.tensor(ids[:-1], device=self.group.device) for ids in passages]
+        padded = pad_sequence(rows, batch_first=True)
+        hidden, found = self.model(padded, torch.ones_like(padded, dtype=torch.bool), {}), []
+        for states, row in zip(hidden, rows, strict=True):
+            logits = self.model.lm_head(states[: len(row)])
+            if self.group.rank == 0:
+                found.append(logits.float().cpu().numpy())
+        return found
+
     def _record_request(
         self, recorder: EngineRecorder, number: int, prompt: list[int], workload: Workload
     ) -> list[int]:
@@ -96,9 +108,14 @@ class LabWorker:
         return [self.trace_file]
 
 
+class LiveLab(LiveEngine):
+    def score_all(self, passages: list[list[int]]) -> list[torch.Tensor]:
+        return [torch.from_numpy(logits).log_softmax(-1) for logits in self.ranks.call("logits_of_all", passages)[0]]
+
+
 class LabEngine(Engine[LiveEngine]):
     name = "lab"
-    live = LiveEngine
+    live = LiveLab
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         config, kind = checkpoint.text_config, checkpoint.config.model_type

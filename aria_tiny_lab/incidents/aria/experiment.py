@@ -99,7 +99,7 @@ def _both_variants(live: LiveEngine, texts: _Texts, baseline: list[Tensor]) -> I
     """An empty `baseline` is filled with the fixed model's logprobs."""
     for variant in ("fixed", "released"):
         live.apply(set_fixed, fixed=variant == "fixed")
-        scores = [live.score(ids) for ids in texts.passages]
+        scores = live.score_all(texts.passages)
         if not baseline:
             baseline += scores
         per_token = [_per_token(*each) for each in zip(scores, baseline, texts.passages, strict=True)]
@@ -139,7 +139,7 @@ def sweep(
             if tp in sizes:
                 rows += _both_variants(live, texts, baseline)
             else:
-                baseline = [live.score(ids) for ids in texts.passages]
+                baseline = live.score_all(texts.passages)
     if not has_bug:
         notes.append("This engine does not reduce this model's shared experts twice, so the fix changes nothing.")
 
