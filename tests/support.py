@@ -128,6 +128,14 @@ def unplant(model):
     model.planted.remove()
 
 
+class Threads:
+    def __init__(self, rank, rendezvous):
+        Group(rank, rendezvous)
+
+    def count(self):
+        return torch.get_num_threads()
+
+
 class Unruly:
     """Rank 1 misbehaves on request, while the others wait for it in a collective."""
 

@@ -31,6 +31,8 @@ def test_sharded_equals_unsharded_at_the_real_proportions(lab, small_aria, tp):
         model.apply(set_fixed)
         assert (model.score(IDS) - logprobs).abs().max() < 1e-3
         assert model.generate(prompts, 6) == texts
+        whole, short = model.score_all([IDS, IDS[:7]])
+        assert (whole - logprobs).abs().max() < 1e-3 and (short - logprobs[:6]).abs().max() < 1e-3
 
 
 def test_tiny_aria_is_garbage_as_released_and_right_at_every_size_once_fixed(lab):

@@ -6,6 +6,7 @@ import pytest
 import support
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.processes.capacity import share_cores
 from aria_tiny_lab.processes.ranks import Host
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
@@ -46,3 +47,10 @@ def test_a_notebooks_interrupt_ends_the_ranks_while_the_kernel_lives():
     finally:
         signal.signal(signal.SIGINT, before)
     assert support.started() == []
+
+
+@pytest.mark.parametrize("allowed", ["1", "", "4,2"])
+def test_a_rank_takes_no_more_threads_than_its_caller_was_allowed(monkeypatch, allowed):
+    monkeypatch.setenv("OMP_NUM_THREADS", allowed)
+    with Host(["support"]) as host, host.ranks(1, support.Threads) as ranks:
+        assert ranks.call("count") == [1 if allowed == "1" else share_cores(1)]
