@@ -58,7 +58,7 @@ class _Chapter:
 
     def waiting_minutes(self) -> int:
         """As the chapter's opening tells its reader."""
-        found = re.search(r"about (\d+) of them waiting", self.notebook.cells[0].source)
+        found = re.search(r"about (\d+)[\s>]+of[\s>]+them[\s>]+waiting", self.notebook.cells[0].source)
         return int(found[1]) if found else 0
 
     def _go_on(self, **_: object) -> None:

@@ -153,7 +153,7 @@ def search(page, base, words):
 @pytest.mark.parametrize(
     ("words", "title", "within"),
     [
-        ("--tiny", "Commands", 2),
+        ("--tiny", "Checking a model", 2),
         ("--engine-arg", "Commands", 1),
         ("tensor_parallel_size", "Glossary", 3),
         ("DeepSeek-V3", "Is Aria the only one?", 1),
