@@ -23,6 +23,12 @@ def show(name: str, run: Measured, unit: float, unit_name: str) -> None:
     print(f"{name}: {run.seconds:.0f} s, {run.seconds / unit:.2f} {unit_name}, {run.peak_gib:.1f} GiB", flush=True)
 
 
+def bisect(*arguments: object) -> tuple[str, Measured]:
+    run = measure("-m", "aria_tiny_lab", "bisect", *arguments, "--json", statuses=(1,))
+    found = json.loads(run.output)
+    return f"bisect, {len(found['rows'])} releases tried, changed in {found['changed_in']}", run
+
+
 def main() -> None:
     for version in releases.published():
         choose_runtime(str(version), None)  # fetched before any clock starts
@@ -32,10 +38,10 @@ def main() -> None:
         for name, way in WAYS.items():
             checks[name] = measure("-m", "aria_tiny_lab", "check", MODEL, "--tiny", "--tp", 2, "--vllm", version, *way)
             show(f"{version}, {name}", checks[name], floor, "imports")
-    run = measure("-m", "aria_tiny_lab", "bisect", "tiny-aria", "--tp", 2, "--json", statuses=(1,))
-    found = json.loads(run.output)
-    name = f"bisect, {len(found['rows'])} releases tried, changed in {found['changed_in']}"
-    show(name, run, checks["single, torch"].seconds, "checks")
+    small = "tiny-aria", "--tiny", "--tp", 2, *SINGLE
+    one = measure("-m", "aria_tiny_lab", "check", *small, "--vllm", releases.NEWEST_TESTED)
+    show(*bisect(*small), one.seconds, "checks of the same kind")
+    show(*bisect("tiny-aria", "--tp", 2), checks["single, torch"].seconds, "tiny checks")
 
 
 if __name__ == "__main__":

@@ -73,5 +73,5 @@ def nothing_left(monkeypatch):
         yield
         assert support.eventually(lambda: not support.started()), support.started()
         assert os.listdir(folder) == []
-        openmp = set(Path("/dev/shm").glob(support.OPENMP_FILES))  # a test beside this one may be running llama.cpp
-        assert set(Path("/dev/shm").glob("*")) - support.mapped_files() - openmp <= shared
+        if "PYTEST_XDIST_WORKER" not in os.environ:  # another worker's shared memory cannot be told from a leak
+            assert set(Path("/dev/shm").glob("*")) - support.mapped_files() <= shared

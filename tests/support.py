@@ -18,7 +18,6 @@ from aria_tiny_lab.processes.group import Group
 
 ROOT = Path(__file__).parent.parent
 RECENT = "0.35.0"  # the release of vLLM that the tests run beside the installed one
-OPENMP_FILES = "__KMP_REGISTERED_LIB_*"  # in /dev/shm
 MARK = "ARIA_LAB_TEST_MARK"
 WORDS = [f"w{number}" for number in range(195)]
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import OPENMP_FILES
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import run
@@ -19,6 +18,7 @@ from aria_tiny_lab.runs.compare import compare
 from aria_tiny_lab.servers.replies import load
 
 pytestmark = pytest.mark.llama_cpp
+OPENMP_FILES = "__KMP_REGISTERED_LIB_*"  # in /dev/shm
 SHORT = PASSAGES[0][:100]
 
 

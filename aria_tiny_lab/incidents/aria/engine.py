@@ -115,7 +115,7 @@ class LiveLab(LiveEngine):
 
 class LabEngine(Engine[LiveEngine]):
     name = "lab"
-    live = LiveLab
+    live: type[LiveEngine] = LiveLab
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         config, kind = checkpoint.text_config, checkpoint.config.model_type
