@@ -38,6 +38,8 @@ class _Files:
         self.names = tuple(str(file.resolve()) for file in hub.weight_files(checkpoint.folder))
         self.spilt: dict[int, torch.UntypedStorage] = {}  # by address
         self.madvise = ctypes.CDLL(None).madvise
+        self.others: list[range] = []  # of models that the caller loaded from these files, and may have changed
+        self.others += self._mappings()
 
     def _mappings(self) -> list[range]:
         """Read afresh each time: an address that a closed file gave up may hold anything by now."""
@@ -47,7 +49,7 @@ class _Files:
                 if line.endswith(self.names):
                     start, end = line.partition(" ")[0].split("-")
                     found.append(range(int(start, 16), int(end, 16)))
-        return found
+        return [mapping for mapping in found if mapping not in self.others]
 
     def _spill(self, parameter: nn.Parameter) -> None:
         with tempfile.NamedTemporaryFile(dir=cache_dir("scratch")) as file:  # the mapping outlives its name

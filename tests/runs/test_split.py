@@ -41,6 +41,13 @@ def test_a_reference_that_stays_in_its_files_judges_as_a_loaded_one_does(tmp_pat
     assert str(diagnose(mapped, trace)) == str(diagnose(loaded, trace))
 
 
+def test_a_mapped_reference_does_not_undo_changes_to_a_model_from_the_same_file(tmp_path):
+    support.small_model().save_pretrained(tmp_path)
+    weight = resolve(tmp_path).load(torch.float32).lm_head.weight.data.zero_()
+    load_mapped(resolve(tmp_path), torch.float32)(torch.arange(3, 23)[None])
+    assert not weight.any()
+
+
 def test_a_mapped_reference_leaves_its_weights_in_the_checkpoint_and_none_of_them_in_memory(tmp_path):
     support.small_model(hidden_size=512, intermediate_size=2048).save_pretrained(tmp_path)
     file = tmp_path / "model.safetensors"
