@@ -38,10 +38,10 @@ class LiveEngine:
 
     def score(self, ids: list[int]) -> Tensor:
         """Teacher-forced logprobs, [tokens - 1, vocabulary]: row t is the prediction of token t + 1."""
-        return torch.from_numpy(self.ranks.call("logits", ids)[0]).log_softmax(-1)
+        return self.score_all([ids])[0]
 
     def score_all(self, passages: list[list[int]]) -> list[Tensor]:
-        return list(map(self.score, passages))
+        return [torch.from_numpy(logits).log_softmax(-1) for logits in self.ranks.call("logits", passages)[0]]
 
     def record(self, *workloads: Workload) -> Trace:
         """One trace of them all. Each rank hands its rows over as a trace file."""

@@ -72,7 +72,10 @@ class Driver:
             replies.append(Reply(list(_sampled(answer)), logprobs))
         return replies
 
-    def logits(self, ids: list[int]) -> np.ndarray | None:
+    def logits(self, passages: list[list[int]]) -> list[np.ndarray | None]:
+        return list(map(self._logits, passages))
+
+    def _logits(self, ids: list[int]) -> np.ndarray | None:
         """Taken from the worker, since the public API would build a Python object for every vocabulary entry."""
         self.llm.reset_prefix_cache()  # a cached token has no logits
         self.llm.collective_rpc("lab_watch_logits")

@@ -133,8 +133,8 @@ def test_a_sweep_runs_every_size_on_one_device(box, small_aria, gpus, asked, wan
         @contextmanager
         def launch(self, config):
             used[config.tp] = config.device
-            score, generate = (lambda ids: torch.zeros(len(ids) - 1, 512)), (lambda *_: [[1]])
-            yield SimpleNamespace(config=config, apply=lambda *_, **__: True, score=score, generate=generate)
+            score_all, generate = (lambda texts: [torch.zeros(len(ids) - 1, 512) for ids in texts]), (lambda *_: [[1]])
+            yield SimpleNamespace(config=config, apply=lambda *_, **__: True, score_all=score_all, generate=generate)
 
     box(gpus)
     used = {}

@@ -65,11 +65,7 @@ class LabWorker:
         real = new.new_ones(1, cached + len(ids), dtype=torch.bool)
         return self.model.lm_head(self.model(new, real, cache))[0]
 
-    def logits(self, ids: list[int]) -> np.ndarray | None:
-        logits = self._step(ids[:-1], 0, {})
-        return logits.float().cpu().numpy() if self.group.rank == 0 else None
-
-    def logits_of_all(self, passages: list[list[int]]) -> list[np.ndarray]:
+    def logits(self, passages: list[list[int]]) -> list[np.ndarray]:
         """One pass for them all. Their padding comes last, so no token sees it."""
         rows = [torch.tensor(ids[:-1], device=self.group.device) for ids in passages]
         padded = pad_sequence(rows, batch_first=True)
@@ -108,14 +104,9 @@ class LabWorker:
         return [self.trace_file]
 
 
-class LiveLab(LiveEngine):
-    def score_all(self, passages: list[list[int]]) -> list[torch.Tensor]:
-        return [torch.from_numpy(logits).log_softmax(-1) for logits in self.ranks.call("logits_of_all", passages)[0]]
-
-
 class LabEngine(Engine[LiveEngine]):
     name = "lab"
-    live: type[LiveEngine] = LiveLab
+    live: type[LiveEngine] = LiveEngine
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         config, kind = checkpoint.text_config, checkpoint.config.model_type
