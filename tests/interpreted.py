@@ -1,10 +1,15 @@
 """Small kernels for a process that has TRITON_INTERPRET set."""
 
+from itertools import product
+
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
 from aria_tiny_lab.vllm_engine.cpu import interpreter
+from aria_tiny_lab.vllm_engine.cpu.shortcuts import OPERATORS
 
 interpreter.install()
 
@@ -59,3 +64,46 @@ class Casts:
         out = torch.empty_like(x)
         square_and_add[(1,)](x, out, len(x))
         return differing(out, x * x + x)
+
+
+class Shortcuts:
+    def __init__(self, rank, rendezvous):
+        self.random = np.random.default_rng(0)
+
+    def _operand(self, dtype, shape):
+        values = self.random.integers(-(2**31), 2**31, shape or 1) >> self.random.integers(0, 31) | 1
+        if dtype == "int":
+            return int(values.flat[0])
+        if dtype == "constexpr":
+            return tl.constexpr(int(values.flat[0]))
+        if dtype == tl.int1:
+            values = values > 0
+        handle = TensorHandle(values.astype(_get_np_dtype(dtype)), dtype)
+        return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
+
+    def differing(self):
+        """How many results were compared with Triton's own, and the operations in which they differ."""
+        dtypes = [tl.int1, tl.int32, tl.int64, tl.uint32, tl.float32, tl.pointer_type(tl.float16)]
+        shapes = [((), ()), ((4,), ()), ((), (4,)), ((4, 1), (1, 8)), ((2, 4), (4,))]
+        compared, wrong = 0, set()
+        for name, left, right, (one, other), _ in product(
+            OPERATORS, dtypes, [*dtypes, "int", "constexpr"], shapes, "abc"
+        ):
+            a, b, shortcut = self._operand(left, one), self._operand(right, other), getattr(tl.tensor, name)
+            try:
+                theirs = shortcut.__wrapped__(a, b)
+            except Exception:
+                continue
+            ours = shortcut(a, b)
+            compared += 1
+            if (
+                len(
+                    {
+                        (x.type.name, x.handle.data.dtype, x.handle.data.shape, x.handle.data.tobytes())
+                        for x in (ours, theirs)
+                    }
+                )
+                > 1
+            ):
+                wrong.add(f"{left} {name} {right}")
+        return compared, wrong

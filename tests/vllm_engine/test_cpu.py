@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, quick, register
+from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, quick, quick_lora, register
 
 HEADS, KV_HEADS, WIDTH, BLOCK, SCALE = 4, 2, 8, 4, 0.4
 TABLE = torch.tensor([[5, 1, 3], [2, 6, 0]], dtype=torch.int32)  # each request's blocks, out of order
@@ -107,14 +107,48 @@ def test_aligned_blocks_and_products_give_each_token_its_own_experts(expert_map)
     torch.testing.assert_close(total, torch.einsum("tk,tkow,tw->to", gates, weights[chosen], x))
 
 
+@pytest.mark.parametrize(("is_neox", "real", "imaginary"), [(True, [0, 1], [2, 3]), (False, [0, 2], [1, 3])])
+def test_the_fused_norm_and_rope_turn_each_pair_of_channels_and_leave_the_values(is_neox, real, imaginary):
+    qkv, weights, angles = torch.randn(3, 4, WIDTH), torch.rand(2, WIDTH), torch.rand(9, 2)
+    positions, expected = torch.tensor([8, 0, 3]), qkv.clone()
+    expected[:, :3] *= (qkv[:, :3].square().mean(-1, keepdim=True) + 0.1).rsqrt() * weights[[0, 0, 1]]
+    turned = torch.complex(expected[:, :3, real], expected[:, :3, imaginary]) * (1j * angles[positions, None]).exp()
+    expected[:, :3, real], expected[:, :3, imaginary] = turned.real, turned.imag
+    cache = torch.cat([angles.cos(), angles.sin()], -1)
+    ops.fused_qk_norm_rope(qkv.view(3, -1), 2, 1, 1, WIDTH, 0.1, *weights, cache, is_neox, positions)
+    torch.testing.assert_close(qkv, expected)
+
+
 def test_each_token_gets_its_own_adapter_or_none():
     x, adapters = torch.randn(3, WIDTH), torch.tensor([1, -1, 0])
     down, up = torch.randn(2, 1, 2, WIDTH), torch.randn(2, 1, 5, 2)
     shrunk, out = torch.empty(1, 3, 2), torch.ones(3, 5)
-    quick.lora_shrink(x, [down], shrunk, adapters, 0.5)
-    quick.lora_expand(shrunk, [up], out, adapters, add_inputs=True)
+    quick_lora.lora_shrink(x, [down], shrunk, adapters, 0.5)
+    quick_lora.lora_expand(shrunk, [up], out, adapters, add_inputs=True)
     added = [up[1, 0] @ down[1, 0] @ x[0], torch.zeros(5), up[0, 0] @ down[0, 0] @ x[2]]
     torch.testing.assert_close(out, 1 + 0.5 * torch.stack(added))
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("is_second_product", [False, True])
+def test_each_pair_gets_its_own_adapter_of_its_own_expert(in_blocks, is_second_product):
+    adapters, enabled = torch.tensor([1, -1, 0, 1, 2]), torch.tensor([1, 1, 0, 0])
+    chosen, gates, x = torch.rand(5, 4).topk(2).indices, torch.rand(5, 2), torch.randn(5, 2, WIDTH)
+    down, up = torch.randn(2, 3, 4, 2, WIDTH), torch.randn(2, 3, 4, 3, 2)  # two slices, three adapters, four experts
+    blocks = None, chosen.flatten(), None
+    if in_blocks:
+        blocks = [torch.empty(size, dtype=torch.int32) for size in ((3, 26), (3, 8), 3)]
+        ops.moe_lora_align_block_size(chosen, adapters, 4, BLOCK, 3, 26, 8, *blocks, enabled, torch.arange(3))
+    out, rows = torch.ones(5, 2, 6), x.flatten(0, 1) if is_second_product else x[:, 0]
+    quick_lora.expert_adapters(out, rows, down, up, gates, *blocks, adapters, 2, enabled, BLOCK, is_second_product)
+    expected = torch.ones(5, 2, 6)
+    for token in (0, 2, 3):
+        for choice, expert in enumerate(chosen[token]):
+            row = x[token, choice] * gates[token, choice] if is_second_product else x[token, 0]
+            expected[token, choice] += (
+                up[:, adapters[token], expert] @ down[:, adapters[token], expert] @ row
+            ).flatten()
+    torch.testing.assert_close(out, expected)
 
 
 @pytest.mark.parametrize(

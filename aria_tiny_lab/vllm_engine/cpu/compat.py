@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from vllm import _custom_ops
 
-from aria_tiny_lab.vllm_engine.cpu import HOPPER, ledger, ops, quick, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import HOPPER, ledger, ops, quick, quick_lora, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
@@ -27,6 +27,8 @@ _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
     "distributed.device_communicators.shm_broadcast",
     "distributed.elastic_ep.elastic_execute",
+    "entrypoints.common.cli_args",
+    "model_executor.layers.quantization.online.base",
     "model_executor.models.llama",
     "plugins.lora_resolvers.hf_hub_resolver",
     "v1.core.sched.scheduler",
@@ -54,6 +56,7 @@ def _install_cuda_ops() -> None:
         "topk_sigmoid": ops.top_k(torch.sigmoid),
         "moe_align_block_size": ops.moe_align_block_size,
         "moe_lora_align_block_size": ops.moe_lora_align_block_size,
+        "fused_qk_norm_rope": ops.fused_qk_norm_rope,
         "moe_sum": ops.moe_sum,
         "concat_and_cache_mla": ops.concat_and_cache_mla,
         "gather_and_maybe_dequant_cache": ops.gather_and_maybe_dequant_cache,
@@ -77,7 +80,7 @@ def _quick_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignor
         if not wants_triton() and used.keys() <= known.keys():
             with suppress(quick.NeedsTheKernel):
                 stand_in(**used)
-                ledger.stood_in.add(own.__name__)
+                ledger.stood_in.add(own.__name__.lstrip("_"))
                 return
         own(*args, **kwargs)
 
@@ -110,9 +113,11 @@ def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Cal
 
 def _install_lora() -> None:
     wrapper = _module("lora.punica_wrapper.punica_gpu")
-    for stand_in in (quick.lora_shrink, quick.lora_expand):
+    for stand_in in (quick_lora.lora_shrink, quick_lora.lora_expand):
         name = stand_in.__name__
         setattr(wrapper, name, _lora_or_own(getattr(_module(f"lora.ops.triton_ops.{name}_op"), f"_{name}"), stand_in))
+    for_experts = _module("lora.ops.triton_ops.fused_moe_lora_op")._fused_moe_lora
+    wrapper.fused_moe_lora = _quick_or_own(for_experts, quick_lora.expert_adapters, quick_lora.EXPERTS_IGNORE)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import autotuner, interpreter
 
-from aria_tiny_lab.vllm_engine.cpu import ledger, narrow_floats
+from aria_tiny_lab.vllm_engine.cpu import ledger, narrow_floats, shortcuts
 
 Triton = Any  # one of Triton's objects
 _NOTHING_TO_RESTORE = SimpleNamespace(restore=lambda: None)
@@ -93,5 +93,6 @@ def install() -> None:
     narrow_floats.install()
     _patch_language_once()
     _skip_needless_work()
+    shortcuts.install()
     _watch_launches()
     _take_first_configuration()

@@ -3,6 +3,8 @@
 Each has the name and the arguments of vLLM's op, and writes its result into one of them, as that op does.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -34,6 +36,37 @@ ACTIVATIONS: dict[str, Callable[..., None]] = {
     "silu_and_mul_with_clamp": _silu_and_mul_with_clamp,
     "swigluoai_and_mul": _swigluoai_and_mul,
 }
+
+
+def _rotated(x: Tensor, cos_sin: Tensor, is_neox: bool) -> Tensor:
+    """Each row of `cos_sin` has its cosines, then its sines. Channels past them are left as they are."""
+    x, width = x.clone(), cos_sin.shape[-1]
+    cos, sin = cos_sin[:, None].chunk(2, -1)
+    first, second = x[..., :width].chunk(2, -1) if is_neox else (x[..., :width:2], x[..., 1:width:2])
+    first[:], second[:] = first * cos - second * sin, second * cos + first * sin
+    return x
+
+
+def fused_qk_norm_rope(
+    qkv: Tensor,
+    num_heads_q: int,
+    num_heads_k: int,
+    num_heads_v: int,
+    head_dim: int,
+    eps: float,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos_sin_cache: Tensor | None,
+    is_neox: bool,
+    position_ids: Tensor | None,
+) -> None:
+    """A norm over each head of the queries and the keys, and then RoPE if there are positions."""
+    queries, keys, _ = qkv.view(len(qkv), -1, head_dim).split([num_heads_q, num_heads_k, num_heads_v], 1)
+    for heads, weight in ((queries, q_weight), (keys, k_weight)):
+        normed = F.rms_norm(heads.float(), [head_dim], weight.float(), eps)
+        if cos_sin_cache is not None:
+            normed = _rotated(normed, cos_sin_cache[position_ids].float(), is_neox)
+        heads.copy_(normed)
 
 
 def top_k(score: Callable[[Tensor], Tensor]) -> Callable[..., None]:
@@ -78,15 +111,18 @@ def moe_align_block_size(
     experts = topk_ids.flatten().long()
     if expert_map is not None:
         experts = expert_map[experts].long()
-    sorted_token_ids.fill_(len(experts))
-    experts_ids.fill_(-1)
-    block = 0
-    for expert in experts[experts >= 0].unique().tolist():
-        for pairs in (experts == expert).nonzero()[:, 0].split(block_size):
-            sorted_token_ids[block * block_size :][: len(pairs)] = pairs
-            experts_ids[block] = expert
-            block += 1
-    num_tokens_post_pad.fill_(block * block_size)
+    pairs_of = defaultdict(list)
+    for pair, expert in enumerate(experts.tolist()):
+        if expert >= 0:
+            pairs_of[expert].append(pair)
+    padded, owners = [], []
+    for expert, pairs in sorted(pairs_of.items()):
+        blocks = math.ceil(len(pairs) / block_size)
+        padded += pairs + [len(experts)] * (blocks * block_size - len(pairs))
+        owners += [expert] * blocks
+    sorted_token_ids.fill_(len(experts))[: len(padded)] = torch.tensor(padded)
+    experts_ids.fill_(-1)[: len(owners)] = torch.tensor(owners)
+    num_tokens_post_pad.fill_(len(padded))
 
 
 def moe_lora_align_block_size(

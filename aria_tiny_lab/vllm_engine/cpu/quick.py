@@ -4,6 +4,8 @@ Each has the arguments of the function that launches the kernel. A call that use
 KV caches are [blocks, block_size, kv_heads, head_dim]; queries, keys and values are [tokens, heads, head_dim].
 """
 
+from itertools import groupby
+
 import torch
 from torch import Tensor
 
@@ -87,6 +89,15 @@ EXPERTS_IGNORE = (
 )
 
 
+def pairs_and_experts(
+    sorted_token_ids: Tensor, expert_ids: Tensor, padded_count: Tensor, block_size: int, count: int
+) -> tuple[Tensor, Tensor]:
+    """The (token, choice) pairs that vLLM has sorted into blocks, without the padding, and each one's expert."""
+    pairs = sorted_token_ids[: int(padded_count)].long()
+    places = (pairs < count).nonzero()[:, 0]
+    return pairs[places], expert_ids[places // block_size]
+
+
 def expert_products(
     A: Tensor,
     B: Tensor,
@@ -113,46 +124,17 @@ def expert_products(
     if sorted_token_ids is None:  # a block for each pair
         pairs, experts = torch.arange(count), expert_ids.flatten()[:count]
     else:
-        pairs = sorted_token_ids[: int(num_tokens_post_padded)].long()
-        experts = expert_ids.repeat_interleave(config["BLOCK_SIZE_M"])[: len(pairs)]
-        pairs, experts = pairs[pairs < count], experts[pairs < count]
-    out[pairs[experts < 0]] = 0
-    for expert in experts[experts >= 0].unique().tolist():
-        rows = pairs[experts == expert]
-        products = A[rows // top_k].float() @ B[expert].float().T
-        if B_bias is not None:
-            products += B_bias[expert]
-        if mul_routed_weight:
-            products *= topk_weights.flatten()[rows, None]
-        out[rows] = products.to(out.dtype)
-
-
-def lora_shrink(
-    inputs: Tensor, lora_a_weights: list[Tensor], output_tensor: Tensor, token_lora_mapping: Tensor, scaling: float
-) -> None:
-    """Each token times its adapter's first matrix, for each slice of a fused layer. Adapter -1 is none."""
-    output_tensor.zero_()
-    for adapter in token_lora_mapping[token_lora_mapping >= 0].unique().tolist():
-        rows = token_lora_mapping == adapter
-        for out, weights in zip(output_tensor, lora_a_weights, strict=True):
-            out[rows] = (scaling * inputs[rows].float() @ weights[adapter].flatten(0, -2).float().T).to(out.dtype)
-
-
-def lora_expand(
-    inputs: Tensor,
-    lora_b_weights: list[Tensor],
-    output_tensor: Tensor,
-    token_lora_mapping: Tensor,
-    offset_start: int = 0,
-    add_inputs: bool = False,
-) -> None:
-    """And times its second matrix, into that slice's columns of the output."""
-    for adapter in token_lora_mapping[token_lora_mapping >= 0].unique().tolist():
-        rows, start = token_lora_mapping == adapter, offset_start
-        for shrunk, weights in zip(inputs, lora_b_weights, strict=True):
-            matrix = weights[adapter].flatten(0, -2)
-            columns = slice(start, start + len(matrix))
-            added = shrunk[rows, : matrix.shape[1]].to(matrix.dtype).float() @ matrix.float().T
-            before = output_tensor[rows, columns] if add_inputs else 0
-            output_tensor[rows, columns] = before + added.to(output_tensor.dtype)
-            start = columns.stop
+        blocks = sorted_token_ids, expert_ids, num_tokens_post_padded
+        pairs, experts = pairs_and_experts(*blocks, config["BLOCK_SIZE_M"], count)
+    inputs, products, start = A[pairs // top_k].float(), torch.zeros(len(pairs), out.shape[1], dtype=torch.float32), 0
+    matrices = B.data.mT  # a plain tensor: vLLM's parameters pass every operation through Python
+    for expert, run in groupby(experts.tolist()):
+        rows = slice(start, start + len(list(run)))
+        if expert >= 0:
+            torch.mm(inputs[rows], matrices[expert].float(), out=products[rows])
+            if B_bias is not None:
+                products[rows] += B_bias[expert]
+        start = rows.stop
+    if mul_routed_weight:
+        products *= topk_weights.flatten()[pairs, None]
+    out[pairs] = products.to(out.dtype)

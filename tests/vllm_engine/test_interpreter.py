@@ -1,4 +1,4 @@
-"""Casts in Triton's interpreter, bit for bit against torch. They run in a host, since the interpreter is global."""
+"""Triton's interpreter as the lab changes it, bit for bit. It runs in a host, since the interpreter is global."""
 
 import pytest
 
@@ -31,3 +31,9 @@ def test_arithmetic_in_bfloat16_rounds_after_each_operation(interpreted):
 
 def test_fp8_saturates_as_a_gpus_cast_does(interpreted):
     assert interpreted("cast", [1e6, -470.0], "float8_e4m3fn") == [448, -448]
+
+
+def test_a_shortcut_gives_the_type_and_the_bits_that_triton_does():
+    with Host(["interpreted"], ENVIRONMENT) as host, host.ranks(1, Remote("interpreted", "Shortcuts")) as ranks:
+        [(compared, wrong)] = ranks.call("differing")
+    assert compared > 4000 and not wrong
