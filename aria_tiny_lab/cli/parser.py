@@ -131,6 +131,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--results", type=Path, metavar="FILE", help="keep the results there, and go on from what it holds")
     add("--retry", action="store_true", help="run again those that the results file has as inconclusive")
     add("--timeout", default="600", metavar="S", help="seconds for each architecture (default: 600)")
+    add("--jobs", type=int, metavar="N", help="architectures at a time (default: what cores and memory allow)")
     _add_check_options(add)
 
     add = command("record", "checking", "run a check's workloads in vLLM, and save their trace", engine=True)

@@ -82,6 +82,8 @@ def _options(given: Namespace) -> Options:
         raise LabError("One adapter cannot fit every architecture. Leave out --lora: each gets random adapters.")
     if given.tp < 1:
         raise LabError(f"The TP size must be at least 1, not {given.tp}.")
+    if given.jobs is not None and given.jobs < 1:
+        raise LabError(f"--jobs must be at least 1, not {given.jobs}.")
     if given.results:
         if given.results.is_dir():
             raise LabError(f"{given.results} is a folder. Name the file for the results.")
@@ -91,7 +93,8 @@ def _options(given: Namespace) -> Options:
 
 def survey(given: Namespace) -> Result:
     options, timeout = _options(given), positive_seconds(given.timeout, "--timeout")
-    from aria_tiny_lab.incidents.survey.census import SurveyEngine, run_survey, settings_of
+    from aria_tiny_lab.incidents.survey.census import SurveyEngine, settings_of
+    from aria_tiny_lab.incidents.survey.jobs import default_jobs, run_survey
 
     with SurveyEngine(options) as engine:
         require_known(options.engine_args, engine.runtime.folder)
@@ -99,7 +102,9 @@ def survey(given: Namespace) -> Result:
         results = Results.resume(given.results or _cached_file(settings), settings)
         done = {name for name, row in results.rows.items() if not given.retry or row["verdict"] != Verdict.INCONCLUSIVE}
         waiting = [architecture for architecture in chosen if architecture.name not in done]
-        run_survey(engine, options, waiting, results, timeout)
+        run_survey(
+            engine, options, waiting, results, timeout, given.jobs or default_jobs(engine, options, len(waiting))
+        )
     notes = list(engine.notes)
     if earlier := len(chosen) - len(waiting):
         notes.append(f"{earlier} of these results were measured earlier, and read from {results.path}.")

@@ -161,9 +161,15 @@ class Ranks:
             self.host.connection.send((command, payload))
 
     def call(self, method: str | Callable[..., Any], *args: Any) -> list[Any]:
+        self.ask(method, *args)
+        return self.answers()
+
+    def ask(self, method: str | Callable[..., Any], *args: Any) -> None:
         request = io.BytesIO()
         _Pickler(request).dump((method, args))
         self.send("send", request.getvalue())
+
+    def answers(self) -> list[Any]:
         answers: dict[int | None, Any] = {}
         while len(answers) < self.rendezvous.size:
             rank, outcome, payload = self._receive()

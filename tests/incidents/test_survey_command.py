@@ -1,6 +1,7 @@
 import json
 import threading
 
+import psutil
 import pytest
 
 from aria_tiny_lab.cli import run
@@ -112,6 +113,24 @@ class TestCommand:
         status, message, checked = survey(sound, *kept, "--tp", 2)
         assert (status, checked) == (2, []) and "tp was 1, and is now 2" in message
 
+    def test_jobs_side_by_side_keep_each_row_and_leave_nothing_when_interrupted(self, survey, monkeypatch, tmp_path):
+        add, started = Results.add, []
+
+        def add_until_interrupted(results, row):
+            add(results, row)
+            if len(results.rows) == 3:
+                started.extend(set(psutil.Process().children(recursive=True)) - before)
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(Results, "add", add_until_interrupted)
+        before, path = set(psutil.Process().children(recursive=True)), tmp_path / "results.json"
+        names = dict.fromkeys(("opt", "llama", "phimoe", "qwen2", "gemma"))
+        assert survey(names, "--jobs", 2, "--workload", "single", "--results", path)[0] == 130
+        rows = Results.read(path).rows
+        assert len(rows) == 3 and all(row["verdict"].is_fault == (name == "phimoe") for name, row in rows.items())
+        assert all(row["vllm_class"] for row in rows.values())
+        assert len(started) >= 6 and not [each for each in started if each.is_running() and each.status() != "zombie"]
+
     def test_the_transformers_backend_is_counted_apart(self, survey):
         checks = {"opt": lambda: report(Verdict.LOGIC), "llama": lambda: report(vllm_class=BACKEND)}
         status, found, _ = survey(checks)
@@ -127,6 +146,7 @@ class TestCommand:
             ("lama", (), "Did you mean llama?"),
             ("opt", ("--lora", "x"), "--lora"),
             ("opt", ("--timeout", 0), "positive"),
+            ("opt", ("--jobs", 0), "at least 1"),
         ],
     )
     def test_bad_input_is_refused_before_any_check(self, survey, name, arguments, words):

@@ -4,7 +4,7 @@ import re
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,12 +17,10 @@ from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.incidents.survey.blame import Control, control_of
 from aria_tiny_lab.incidents.survey.fixes import apply_fixes
 from aria_tiny_lab.incidents.survey.registry import Architecture
-from aria_tiny_lab.incidents.survey.results import Results
 from aria_tiny_lab.incidents.survey.subjects import config_folder, engine_args_for
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.processes.run_config import RunConfig
-from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.loop import is_fallback
 from aria_tiny_lab.runs.options import Options
@@ -138,13 +136,3 @@ def survey_row(engine: SurveyEngine, options: Options, architecture: Architectur
         "cpu_seconds": round(max(_cpu_seconds() - cpu_before, 0), 1),
     }
     return {"architecture": architecture.name, "kind": architecture.kind} | outcome | cost
-
-
-def run_survey(
-    engine: SurveyEngine, options: Options, architectures: Sequence[Architecture], results: Results, timeout: float
-) -> None:
-    """Each row is saved as it comes. `timeout` is for one architecture, in seconds."""
-    bar = progress(architectures, "survey", unit="architecture")
-    for architecture in bar:
-        bar.set_description(architecture.name)
-        results.add(survey_row(engine, options, architecture, timeout))

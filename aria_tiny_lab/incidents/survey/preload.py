@@ -4,8 +4,6 @@ import importlib
 from contextlib import suppress
 
 _MODULES = (
-    "vllm.entrypoints.common.cli_args",
-    "vllm.model_executor.layers.quantization.online.base",
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.qwen2_5_vl",
     "transformers.generation.utils",
