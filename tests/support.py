@@ -3,11 +3,13 @@
 import copy
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -110,6 +112,22 @@ def parsed_by_vllm(rank, rendezvous, arguments):
 
     priority = EngineArgs(**arguments).ir_op_priority
     return {"rms_norm": priority.rms_norm, "fused_add_rms_norm": priority.fused_add_rms_norm}
+
+
+def script_output(rank, rendezvous, folder):
+    """A worker: what a bug report's script prints. Only the CPU's own arguments are added to its `LLM`."""
+    import vllm
+
+    from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
+
+    os.environ[RENDEZVOUS] = str(rendezvous.folder)
+    os.chdir(folder)
+    vllm.LLM = partial(
+        vllm.LLM, worker_cls="aria_tiny_lab.vllm_engine.cpu.worker.CpuWorker", kv_cache_memory_bytes=2**25
+    )
+    with open("printed", "w") as printed, redirect_stdout(printed):
+        runpy.run_path("script.py", run_name="__main__")
+    return Path("printed").read_text()
 
 
 def plant(model, module, rows=None):

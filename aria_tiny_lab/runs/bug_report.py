@@ -30,6 +30,12 @@ def _saved_config(config: RunConfig) -> dict[str, object]:
     return fields
 
 
+def _processor_files(folder: Path) -> dict[str, str]:
+    """The stand-in's tokenizer and processor, which only the lab can make."""
+    files = sorted({*folder.glob("*token*.json"), *folder.glob("*processor*.json")})
+    return {file.name: json.dumps(json.loads(file.read_bytes())) for file in files}
+
+
 def _engine_arguments(config: RunConfig, workload: Workload) -> dict[str, object]:
     arguments = {"skip_tokenizer_init": True} | llm_arguments(config)
     if workload.step_tokens:
@@ -48,7 +54,7 @@ def script(material: Material, config: RunConfig, workload: Workload) -> str:
         {"ids": ids, "step": workload.arrivals.get(number, 0), "adapter": adapters.get(number)}
         for number, ids in enumerate(workload.prompts)
     ]
-    settings = {
+    settings: dict[str, object] = {
         "MODEL": checkpoint.label.removesuffix(" (stand-in)"),
         "DTYPE": dtype_name(config.dtype),
         "ENGINE": _engine_arguments(config, workload),
@@ -58,7 +64,9 @@ def script(material: Material, config: RunConfig, workload: Workload) -> str:
     }
     if workload.pictures:
         settings["TEXT"] = material.image.text
-    parts = {"tiny": is_tiny, "lora": bool(adapters), "image": bool(workload.pictures)}
+    if is_tiny:
+        settings["PROCESSOR_FILES"] = _processor_files(checkpoint.folder) if workload.pictures else {}
+    parts = {"tiny": is_tiny, "real": not is_tiny, "lora": bool(adapters), "image": bool(workload.pictures)}
     body = _PART.sub(lambda part: part[2] if parts[part[1]] else "", (DATA / "reproduce.py.txt").read_text("utf-8"))
     lines = [f"{name} = {pprint.pformat(value, width=110, compact=True)}" for name, value in settings.items()]
     return body.replace("# settings", "\n".join(lines))
@@ -76,8 +84,9 @@ def bug_report(report: Report, material: Material, config: RunConfig, workload: 
     if report.verdict.is_fault:
         parts += [
             "## To see it with only vLLM and transformers",
-            "Save the config as `config.json` beside this script. It prints the largest gap between their logprobs: "
-            "a sound run in float32 gives about 1e-5. It was generated, and this check did not run it.",
+            "Save the config as `config.json` beside this script. It prints the largest gap between their logprobs, "
+            "and counts the tokens that transformers would not have chosen. "
+            "A sound run in float32 gives about 1e-5, and none. It was generated, and this check did not run it.",
             _fenced(script(material, config, workload), "python"),
         ]
     return "\n\n".join(parts) + "\n"

@@ -1,10 +1,17 @@
 """Faults in vLLM's own source, reached through another interpreter, as a maintainer's checkout is."""
 
-import pytest
+import json
+import re
+from contextlib import contextmanager
+from pathlib import Path
 
-from aria_tiny_lab.course.bench import Bench
+import pytest
+import support
+
+from aria_tiny_lab.course.bench import Bench, stand_in_config
 from aria_tiny_lab.course.faults.in_vllm import Switches
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.incidents.survey.fixes import mask_padded_patches
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import Options
 
@@ -13,13 +20,44 @@ ATTENTION, EXPERTS = "model.layers.0.self_attn", "model.layers.0.mlp"
 
 
 @pytest.fixture(scope="module")
-def check_with():
+def switches():
+    with Switches() as switches:
+        yield switches
+
+
+@pytest.fixture(scope="module")
+def bench(switches):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(support.__file__).parent))
+        with Bench(edits=switches.edits) as bench:
+            yield bench
+
+
+@pytest.fixture
+def check_with(switches, bench):
     def check(fault, model, **options):
         with switches.on(fault):
             return check_in(bench.engine, Options(model, tiny=True, **options))
 
-    with Switches() as switches, Bench(edits=switches.edits) as bench:
-        yield check
+    return check
+
+
+@pytest.fixture
+def require_the_script_to_show(switches, bench, tmp_path):
+    def shows_a_fault():
+        with bench.engine.host("cpu").ranks(1, support.script_output, tmp_path) as ranks:
+            rows = re.findall(r"gap (\S+); (\d+) tokens", ranks.call("strip")[0])
+        assert rows
+        return any(float(gap) > 1e-3 or int(tokens) for gap, tokens in rows)
+
+    def require(fault, report):
+        for name, language in (("config.json", "json"), ("script.py", "python")):
+            (tmp_path / name).write_text(report.markdown.partition(f"```{language}\n")[2].partition("```")[0])
+        assert not shows_a_fault()
+        with switches.on(fault):
+            assert shows_a_fault()
+
+    return require
 
 
 @pytest.mark.parametrize(
@@ -34,20 +72,40 @@ def check_with():
         ("lora", ATTENTION, "only with a LoRA adapter"),
     ],
 )
-def test_a_fault_of_one_workload_is_placed_and_given_its_trigger(check_with, workload, location, trigger):
+def test_a_fault_of_one_workload_is_placed_and_given_its_trigger(
+    check_with, require_the_script_to_show, workload, location, trigger
+):
     report = check_with(workload, CONFIGS / "llama", workloads=["single", workload])
     assert [(each.name, each.verdict) for each in report.workloads] == [
         ("single", "rounding noise"),
         (workload, "logic bug"),
     ]
     assert (report.location, report.trigger) == (location, trigger)
-    compile(report.markdown.partition("```python\n")[2].partition("```")[0], "script", "exec")
+    require_the_script_to_show(workload, report)
 
 
-def test_a_fault_that_needs_an_image(check_with):
-    report = check_with("image", "tiny-aria", workloads=["single", "image"])
+def test_a_fault_that_needs_an_image(check_with, require_the_script_to_show, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(stand_in_config("qwen3_vl")))
+    report = check_with("image", tmp_path, workloads=["single", "image"])
     assert [each.verdict for each in report.workloads] == ["rounding noise", "logic bug"]
-    assert report.trigger == "only with an image" and "layers.0" in report.location, report
+    assert report.trigger == "only with an image", report
+    assert report.location == "the code between model.visual.merger and the first layer"
+    require_the_script_to_show("image", report)
+
+
+def test_arias_tower_attends_to_padding_until_it_is_masked(bench, monkeypatch):
+    def check():
+        return check_in(bench.engine, Options("tiny-aria", tiny=True, workloads=["image"]), find_trigger=False)
+
+    @contextmanager
+    def launch_masked(config, launch=bench.engine.launch):
+        with launch(config) as live:
+            live.apply(mask_padded_patches)
+            yield live
+
+    assert check().location == "model.vision_tower.encoder.layers.0"
+    monkeypatch.setattr(bench.engine, "launch", launch_masked)
+    assert check().verdict == "rounding noise"
 
 
 @pytest.mark.parametrize(

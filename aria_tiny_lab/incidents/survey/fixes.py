@@ -135,3 +135,34 @@ def add_per_layer_embeddings(model: Model) -> None:
         return forward(input_ids, per_layer_inputs=embeddings, **others)
 
     model.forward = with_embeddings
+
+
+def scale_per_layer_projection(model: Model) -> None:
+    """A norm of x / sqrt(n) is the norm of x with n times the eps."""
+    for _, norm in _named(model, "per_layer_projection_norm"):
+        norm.variance_epsilon *= model.config.hidden_size
+
+
+def reorder_adapters_for_rope(model: Model) -> None:
+    """As vLLM reorders the rows of Llama 4's own query and key matrices."""
+
+    def reordered(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (-1, model.config.get_text_config().head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+    def set_lora(own: Any, index: int, lora_a: list[Tensor], lora_b: list[Tensor]) -> None:
+        query, key, value = lora_b
+        own(index, lora_a, [reordered(query), reordered(key), value])
+
+    for _, projection in _named(model, "qkv_proj"):
+        if hasattr(projection, "set_lora"):
+            projection.set_lora = partial(set_lora, projection.set_lora)
+
+
+def rename_adapters_output_layer(model: Any) -> None:
+    """vLLM looks for an adapter's renames on the outer model, and this one keeps them on the inner."""
+    renames = model.model.hf_to_vllm_mapper
+    model.hf_to_vllm_mapper = type(renames)(orig_to_new_substr=renames.orig_to_new_substr)
+
+
+def mask_padded_patches(model: Any) -> None:
+    model.vision_tower.apply_encoder_attention_mask = True
