@@ -38,7 +38,7 @@ from aria_tiny_lab.verdict import Verdict
 
 # Causes that say only where a fault shows. What its own site shows is more telling.
 _SYMPTOMS = ("position", "bias")
-_UNEVEN = "the shapes change from step to step"
+_UNEVEN = "the shapes change from step to step, or the output comes in parts"
 
 
 def _percent(share: float) -> str:

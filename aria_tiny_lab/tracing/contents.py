@@ -51,7 +51,7 @@ class Contents:
     rows: dict[Key, list[Rows]]  # in the order of execution; each rank's if the value is sharded, or else rank 0's
     weights: dict[str, Weight] = field(default_factory=dict)
     rank_gaps: dict[Key, float] = field(default_factory=dict)  # the largest relative distance from rank 0
-    uneven: list[str] = field(default_factory=list)  # sites whose output was left out, since its steps differ
+    uneven: list[str] = field(default_factory=list)  # sites whose output was left out, since it has no one shape
     run: dict[str, Any] | None = None  # an engine's RunConfig
     attachments: dict[str, Tensor] = field(default_factory=dict)  # inputs and values that are not tokens
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # peft's config of each; its weights are attached

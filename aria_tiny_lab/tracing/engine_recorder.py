@@ -29,6 +29,11 @@ def _flat(tensor: Tensor, rows: int) -> Tensor | None:
     return None
 
 
+def _is_in_two_parts(site: Site, outputs: list[Tensor]) -> bool:
+    """Such an MLP leaves its layer to join the routed and the shared experts. Neither part is the block's output."""
+    return site.role == Role.MLP and len(outputs) == 2 and outputs[0].shape == outputs[1].shape
+
+
 class EngineRecorder:
     """Hooks a model for as long as it is open. Call `end_step` after each forward pass.
 
@@ -44,6 +49,7 @@ class EngineRecorder:
         self._values: dict[Key, Tensor] = {}
         self._open_block = ""  # the layers share one rotary embedding, so this says whose call it is
         self._fused_sum: Tensor | None = None
+        self._in_parts: set[str] = set()
 
     def __enter__(self) -> Self:
         self._hooks = ExitStack()
@@ -88,7 +94,9 @@ class EngineRecorder:
             return  # what it gives for an image's tokens is thrown away
         if self._is_fused_norm(outputs):
             self._values[Key(site.label, call, "in")] = copy_of(outputs[1])
-        if outputs:
+        if _is_in_two_parts(site, outputs):
+            self._in_parts.add(site.label)
+        elif outputs:
             self._values[Key(site.label, call, "out0")] = copy_of(outputs[0])
 
     def end_step(self, requests: Tensor, positions: Tensor, logits: Tensor | None, padded_rows: int = 0) -> None:
@@ -134,7 +142,7 @@ class EngineRecorder:
             pairing=Pairing.BY_ROLE,
             sites=self.sites,
             rows=rows,
-            uneven=sorted(judged & left_out),
+            uneven=sorted(judged & left_out | self._in_parts),
             weights=self._weights(),
             attachments=self._tower.values,
         )

@@ -34,6 +34,22 @@ def test_a_fault_in_the_prefill_leads_and_one_in_decoding_is_named_too():
     assert "another fault, only in decoding, at model.layers.0.mlp" in str(both)
 
 
+@pytest.mark.parametrize(("share", "is_fault"), [(0.75, False), (1.0, True)])
+def test_an_mlp_that_returns_two_parts_is_judged_by_what_follows(share, is_fault):
+    model, candidate = pair()
+    layer = candidate.model.layers[0]
+    layer.mlp.register_forward_hook(lambda _, args, out: (out * 0.25, out * share))
+
+    def join_the_parts(hidden, **others):
+        hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), **others)[0]
+        return hidden + sum(layer.mlp(layer.post_attention_layernorm(hidden)))
+
+    layer.forward = join_the_parts
+    report = diagnose(model, record_as_engine(candidate, IDS, 0))
+    assert report.verdict.is_fault == is_fault
+    assert any("in parts" in reason for reason in report.coverage.dropped.values())
+
+
 @both_recorders
 def test_code_between_two_modules_is_not_blamed_on_the_next(recorder):
     model, candidate = (small_model("granite", embedding_multiplier=factor) for factor in (2.0, 3.0))

@@ -124,7 +124,7 @@ class TestCommand:
 
         monkeypatch.setattr(Results, "add", add_until_interrupted)
         before, path = set(psutil.Process().children(recursive=True)), tmp_path / "results.json"
-        names = dict.fromkeys(("opt", "llama", "phimoe", "qwen2", "gemma"))
+        names = dict.fromkeys(("opt", "llama", "phimoe", "mixtral", "gemma"))
         assert survey(names, "--jobs", 2, "--workload", "single", "--results", path)[0] == 130
         rows = Results.read(path).rows
         assert len(rows) == 3 and all(row["verdict"].is_fault == (name == "phimoe") for name, row in rows.items())

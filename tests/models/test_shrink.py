@@ -74,6 +74,12 @@ def test_a_short_prompt_passes_the_window(tmp_path):
     assert shrunk(tmp_path, full_size(tmp_path, "mistral")).config.sliding_window < 40
 
 
+def test_a_setting_under_another_name_shrinks_with_it(tmp_path):
+    fields = {"model_type": "ergo", "architectures": ["ErgoForCausalLM"], "local_attention_window": 512}
+    small, _ = shrink(saved(tmp_path / "full", fields), 1)
+    assert small["local_attention_window"] == small["sliding_window"] == 16
+
+
 def test_what_is_turned_off_is_named(tmp_path):
     full = full_size(tmp_path, "deepseek_v3", quantization_config={"quant_method": "fp8"})
     fields, dropped = shrink(full, 2)

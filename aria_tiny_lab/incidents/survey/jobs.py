@@ -65,7 +65,8 @@ def _rows_side_by_side(
     options: Options, architectures: Sequence[Architecture], timeout: float, jobs: int
 ) -> Generator[Row, None, None]:
     """In the order in which they finish. Closing it ends the jobs."""
-    waiting, busy = list(architectures), {}
+    waiting = list(architectures)
+    busy: dict[object, Ranks] = {}  # by its connection
     with ExitStack() as stack:
         hosts = [stack.enter_context(Host([__name__])) for _ in range(min(jobs, len(waiting)))]
         idle = [stack.enter_context(_running(host, options, timeout)) for host in hosts]
@@ -74,7 +75,7 @@ def _rows_side_by_side(
                 job = idle.pop()
                 job.ask("row", waiting.pop(0))
                 busy[job.host.connection] = job
-            idle.append(busy.pop(wait(busy)[0]))  # type: ignore[arg-type]
+            idle.append(busy.pop(wait(busy)[0]))
             yield idle[-1].answers()[0]
 
 
