@@ -1,13 +1,19 @@
 """A dense model and an MoE at TP=2 in every release of vLLM, or in those named, with both kinds of kernel.
 
-The quick kernels run every workload, and the interpreted ones a single request.
+The quick kernels run every workload, and the interpreted ones a single request. Each release must also serve.
 """
 
 import itertools
 import sys
+import tempfile
+from pathlib import Path
+
+import torch
 
 from aria_tiny_lab import LabError, Verdict
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import KERNELS, Options
 from aria_tiny_lab.vllm_engine import releases
@@ -29,10 +35,23 @@ def is_clean(engine: VllmEngine, model: str, kernels: str) -> bool:
     return clean
 
 
+def serves(engine: VllmEngine) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoint, _ = tiny_checkpoint(Checkpoint("mixtral", CONFIGS / "mixtral"), 1, Path(folder))
+        try:
+            with engine.serve(checkpoint, 1, torch.float32):
+                print(engine.runtime.version, "serves", flush=True)
+        except LabError as error:
+            print(engine.runtime.version, error, flush=True)
+            return False
+    return True
+
+
 if __name__ == "__main__":
     results = []
     for version in sys.argv[1:] or map(str, releases.published()):
         with VllmEngine(vllm=version) as engine:
             results += [is_clean(engine, *pair) for pair in itertools.product(MODELS, KERNELS)]
+            results.append(serves(engine))
     print(f"{sum(results)} of {len(results)} are clean.")
     sys.exit(not all(results))

@@ -6,6 +6,7 @@ On GPUs, or when the user names an executor, there is one driver and vLLM starts
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -101,8 +102,15 @@ class ServerProcess:
     """Runs vLLM's own command line."""
 
     def __init__(
-        self, rank: int, rendezvous: Rendezvous, arguments: list[str], environment: dict[str, str], local: bool
+        self,
+        rank: int,
+        rendezvous: Rendezvous,
+        arguments: list[str],
+        environment: dict[str, str],
+        local: bool,
+        path: list[str],
     ) -> None:
+        sys.path += path
         os.environ.update(environment)
         if local:
             os.environ[RENDEZVOUS] = str(rendezvous.folder)

@@ -174,7 +174,8 @@ class VllmEngine(Engine[LiveVllm]):
         hook = f"{on_load.__module__}:{on_load.__name__}" if on_load else ""
         host = self.host(config.device, dtype)
         environment = platforms.start_environment(config) | {ON_LOAD: hook}
-        with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local) as ranks:
+        path = self.runtime.server_path()
+        with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local, path) as ranks:
             server = Server(f"http://{LOOPBACK}:{arguments['port']}", str(arguments["served_model_name"]), ranks)
             server.wait_until_ready()
             yield server

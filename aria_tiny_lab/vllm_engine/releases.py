@@ -24,7 +24,7 @@ from aria_tiny_lab.models.cache import cached
 OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.36.0")
 LATEST = "latest"
 _PART = "vllm"  # of the cache
-_WITH_GPU = "+gpu"
+_WITH_GPU, _FOR_SERVER = "+gpu", "+server"
 _VERSION = re.compile(r"v?[0-9]{1,4}\.[0-9]{1,4}(\.[0-9]{1,4}){0,2}((a|b|rc|\.post)[0-9]{1,4})?")
 _COMPILED = re.compile(r"\.(so|cubin)(\.[0-9.]+)?$")
 _WHEELS_ONLY = ("--only-binary=vllm", "--no-cache-dir")
@@ -104,6 +104,15 @@ def environment(version: Version) -> Path:
     return _fetched(version, f"{version}{_WITH_GPU}", _install_environment) / "bin" / "python"
 
 
+def packages_for_server(pins: list[str], version: Version) -> Path:
+    """A folder that holds just those packages, to put behind this environment's."""
+
+    def install(folder: Path) -> None:
+        _pip("install", "--no-deps", "--only-binary=:all:", f"--target={folder}", *pins)
+
+    return cached(f"{version}{_FOR_SERVER}", install, _PART, f"Fetching {', '.join(pins)}")
+
+
 class Cached(NamedTuple):
     name: str
     folder: Path
@@ -113,7 +122,7 @@ class Cached(NamedTuple):
 def in_cache() -> list[Cached]:
     found = []
     for folder in cache_dir(_PART).iterdir():
-        if _VERSION.fullmatch(folder.name.removesuffix(_WITH_GPU)):
+        if _VERSION.fullmatch(folder.name.partition("+")[0]):
             size = sum(path.lstat().st_size for path in folder.rglob("*"))
             found.append(Cached(folder.name, folder, size))
     return sorted(found, key=lambda release: Version(release.name))

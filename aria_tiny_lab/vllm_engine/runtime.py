@@ -6,9 +6,11 @@ This file imports no torch, so that a command can have vLLM imported while it is
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -26,6 +28,7 @@ from aria_tiny_lab.vllm_engine import cpu, releases
 
 _PACKAGE = Path(__file__).parent.parent
 _OLDEST_PYTHON = [3, 11]
+_IMPORT = re.compile(r"^\s*(?:import|from) (\w+)", re.MULTILINE)
 _PROBE_SECONDS = 60
 _PROBE = """
 import importlib.metadata as metadata, importlib.util, json, sys
@@ -101,15 +104,29 @@ class Runtime:
             return Path(spec.origin).parent if spec and spec.origin else None
         return Path(self._facts["folder"])
 
+    def _pins(self) -> Iterator[tuple[Requirement, str | None]]:
+        """Each package that vLLM asks for here, with the version that it has."""
+        for pin in map(Requirement, self._facts["requires"] or ()):
+            if pin.marker is None or pin.marker.evaluate({"extra": ""}):
+                yield pin, self._facts["versions"].get(pin.name.lower().replace("_", "-"))
+
+    def server_path(self) -> list[str]:
+        """An overlay's server may import packages that the installed vLLM never needed. This fetches them."""
+        if self.overlay is None:
+            return []
+        sources = (self.overlay / "vllm" / "entrypoints").rglob("*.py")
+        imported = {name for source in sources for name in _IMPORT.findall(source.read_text("utf-8"))}
+        absent = [pin for pin, have in self._pins() if not have and pin.name.replace("-", "_") in imported]
+        pins = [f"{pin.name}{pin.specifier}" for pin in absent]
+        return [str(releases.packages_for_server(pins, Version(self.overlay.name)))] if pins else []
+
     def unmet_pins(self) -> list[str]:
         """What vLLM asks for and has in another version. Packages that are absent serve only GPUs and servers."""
         if self == Runtime():
             return []
         unmet = []
-        for pin in map(Requirement, self._facts["requires"] or ()):
-            have = self._facts["versions"].get(pin.name.lower().replace("_", "-"))
-            applies = pin.marker is None or pin.marker.evaluate({"extra": ""})
-            if have and applies and not pin.specifier.contains(have, prereleases=True):
+        for pin, have in self._pins():
+            if have and not pin.specifier.contains(have, prereleases=True):
                 unmet.append(f"{pin.name}{pin.specifier} (has {have})")
         return unmet
 

@@ -3,12 +3,16 @@
 import json
 import shutil
 
+import httpx
 import pytest
 import support
+import torch
 from support import RECENT
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import WORKLOADS, Options
 from aria_tiny_lab.vllm_engine.engine import TESTED, VllmEngine
@@ -30,6 +34,14 @@ def check(tmp_path_factory):
     with VllmEngine(vllm=TESTED) as old, VllmEngine(vllm=RECENT) as new:
         engines = {TESTED: old, RECENT: new}
         yield run
+
+
+def test_a_later_release_serves_though_its_server_needs_other_packages(tmp_path):
+    checkpoint, _ = tiny_checkpoint(Checkpoint("mixtral", CONFIGS / "mixtral"), 1, tmp_path)
+    with VllmEngine(vllm=RECENT) as engine, engine.serve(checkpoint, 1, torch.float32) as server:
+        request = {"prompt": [5, 6, 7], "max_tokens": 3, "ignore_eos": True}
+        reply = httpx.post(f"{server.url}/v1/completions", json=request, trust_env=False, timeout=60)
+    assert reply.json()["usage"]["completion_tokens"] == 3
 
 
 @pytest.mark.parametrize("version", [TESTED, RECENT])
