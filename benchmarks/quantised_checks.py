@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from aria_tiny_lab import LabError, Report, Verdict
-from aria_tiny_lab.course.bench import STAND_INS
+from aria_tiny_lab.course.bench import stand_in_config
 from aria_tiny_lab.course.faults.patched import patched
 from aria_tiny_lab.course.faults.schemes import SCHEMES, first_ranks_scales
 from aria_tiny_lab.quantisation.declared import usual_scheme
@@ -21,7 +21,7 @@ CASES = [("llama", scheme) for scheme in SCHEMES] + [("mixtral", each) for each 
 
 
 def check(engine: VllmEngine, model: str, scheme: str, tp: int) -> Report | None:
-    config = json.loads((STAND_INS / f"{model}.json").read_text()) | SIZES | {"quantization_config": SCHEMES[scheme]}
+    config = stand_in_config(model) | SIZES | {"quantization_config": SCHEMES[scheme]}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         try:

@@ -29,11 +29,6 @@ def _flat(tensor: Tensor, rows: int) -> Tensor | None:
     return None
 
 
-def _is_in_two_parts(site: Site, outputs: list[Tensor]) -> bool:
-    """Such an MLP leaves its layer to join the routed and the shared experts. Neither part is the block's output."""
-    return site.role == Role.MLP and len(outputs) == 2 and outputs[0].shape == outputs[1].shape
-
-
 class EngineRecorder:
     """Hooks a model for as long as it is open. Call `end_step` after each forward pass.
 
@@ -49,6 +44,7 @@ class EngineRecorder:
         self._values: dict[Key, Tensor] = {}
         self._open_block = ""  # the layers share one rotary embedding, so this says whose call it is
         self._fused_sum: Tensor | None = None
+        self._last_role: Role | None = None
         self._in_parts: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -83,6 +79,11 @@ class EngineRecorder:
             return False
         return bool((outputs[1] - total).float().norm() <= _SAME_SUM * total.float().norm())
 
+    def _is_in_two_parts(self, site: Site, outputs: list[Tensor]) -> bool:
+        """Such an MLP leaves the sum of its experts to a fused norm, which no hook sees. Neither part can be judged."""
+        has_two_parts = len(outputs) == 2 and outputs[0].shape == outputs[1].shape
+        return site.role == Role.MLP and has_two_parts and self._last_role != Role.NORM
+
     def leave(self, site: Site, call: int, outputs: list[Tensor]) -> None:
         if site.role == Role.INNER:
             if self._is_open(site):
@@ -94,10 +95,11 @@ class EngineRecorder:
             return  # what it gives for an image's tokens is thrown away
         if self._is_fused_norm(outputs):
             self._values[Key(site.label, call, "in")] = copy_of(outputs[1])
-        if _is_in_two_parts(site, outputs):
+        if self._is_in_two_parts(site, outputs):
             self._in_parts.add(site.label)
         elif outputs:
             self._values[Key(site.label, call, "out0")] = copy_of(outputs[0])
+        self._last_role = site.role
 
     def end_step(self, requests: Tensor, positions: Tensor, logits: Tensor | None, padded_rows: int = 0) -> None:
         """`requests` and `positions` broadcast to the step's rows. An engine may add rows of padding after those."""

@@ -34,20 +34,22 @@ def test_a_fault_in_the_prefill_leads_and_one_in_decoding_is_named_too():
     assert "another fault, only in decoding, at model.layers.0.mlp" in str(both)
 
 
-@pytest.mark.parametrize(("share", "is_fault"), [(0.75, False), (1.0, True)])
-def test_an_mlp_that_returns_two_parts_is_judged_by_what_follows(share, is_fault):
+@pytest.mark.parametrize(
+    ("share", "is_norm_seen", "verdict"),
+    [(0.75, True, "rounding noise"), (0.75, False, "inconclusive"), (1, True, "logic bug"), (1, False, "logic bug")],
+)
+def test_an_mlp_that_returns_two_parts_is_judged_by_what_follows(share, is_norm_seen, verdict):
     model, candidate = pair()
     layer = candidate.model.layers[0]
     layer.mlp.register_forward_hook(lambda _, args, out: (out * 0.25, out * share))
+    norm = layer.post_attention_layernorm if is_norm_seen else layer.post_attention_layernorm.forward
 
     def join_the_parts(hidden, **others):
         hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), **others)[0]
-        return hidden + sum(layer.mlp(layer.post_attention_layernorm(hidden)))
+        return hidden + sum(layer.mlp(norm(hidden)))
 
     layer.forward = join_the_parts
-    report = diagnose(model, record_as_engine(candidate, IDS, 0))
-    assert report.verdict.is_fault == is_fault
-    assert any("in parts" in reason for reason in report.coverage.dropped.values())
+    assert diagnose(model, record_as_engine(candidate, IDS, 0)).verdict == verdict
 
 
 @both_recorders
