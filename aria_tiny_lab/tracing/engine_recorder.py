@@ -80,9 +80,12 @@ class EngineRecorder:
         return bool((outputs[1] - total).float().norm() <= _SAME_SUM * total.float().norm())
 
     def _is_in_two_parts(self, site: Site, outputs: list[Tensor]) -> bool:
-        """Such an MLP leaves the sum of its experts to a fused norm, which no hook sees. Neither part can be judged."""
-        has_two_parts = len(outputs) == 2 and outputs[0].shape == outputs[1].shape
-        return site.role == Role.MLP and has_two_parts and self._last_role != Role.NORM
+        """Such an MLP leaves its routed and shared experts for a fused norm to add, which no hook sees."""
+        if site.role != Role.MLP or self._last_role == Role.NORM:
+            return False
+        if len(outputs) != 2 or outputs[0].shape != outputs[1].shape:
+            return False
+        return any("shared" in name for name, _ in self.model.get_submodule(site.module).named_children())
 
     def leave(self, site: Site, call: int, outputs: list[Tensor]) -> None:
         if site.role == Role.INNER:

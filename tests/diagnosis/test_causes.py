@@ -41,6 +41,7 @@ def test_a_fault_in_the_prefill_leads_and_one_in_decoding_is_named_too():
 def test_an_mlp_that_returns_two_parts_is_judged_by_what_follows(share, is_norm_seen, verdict):
     model, candidate = pair()
     layer = candidate.model.layers[0]
+    layer.mlp.shared_expert = torch.nn.Identity()
     layer.mlp.register_forward_hook(lambda _, args, out: (out * 0.25, out * share))
     norm = layer.post_attention_layernorm if is_norm_seen else layer.post_attention_layernorm.forward
 

@@ -202,7 +202,7 @@ def test_the_survey_is_filtered_by_a_familiar_name_and_links_to_its_finding(page
     assert (name, verdict) == ("Qwen3-MoE", "logic bug")
     rows.locator("button.copybtn").click()
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert copied == "aria-lab survey qwen3_moe --vllm 0.35.0 --workload single"
+    assert copied == "aria-lab survey qwen3_moe --vllm 0.36.0 --workload single"
     rows.locator("a").click()
     assert page.locator(":target").inner_text().startswith("Biases in the checkpoint are dropped")
 
