@@ -4,6 +4,7 @@ import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import wait
+from typing import Any
 
 import psutil
 
@@ -66,7 +67,7 @@ def _rows_side_by_side(
 ) -> Generator[Row, None, None]:
     """In the order in which they finish. Closing it ends the jobs."""
     waiting = list(architectures)
-    busy: dict[object, Ranks] = {}  # by its connection
+    busy: dict[Any, Ranks] = {}  # by its connection
     with ExitStack() as stack:
         hosts = [stack.enter_context(Host([__name__])) for _ in range(min(jobs, len(waiting)))]
         idle = [stack.enter_context(_running(host, options, timeout)) for host in hosts]
