@@ -4,6 +4,7 @@ On a CPU a release is an *overlay*: the wheel without its compiled libraries, pu
 packages. A GPU needs those libraries and the torch that they were built for, so there a release gets an environment.
 """
 
+import hashlib
 import re
 import subprocess
 import sys
@@ -110,7 +111,8 @@ def packages_for_server(pins: list[str], version: Version) -> Path:
     def install(folder: Path) -> None:
         _pip("install", "--no-deps", "--only-binary=:all:", f"--target={folder}", *pins)
 
-    return cached(f"{version}{_FOR_SERVER}", install, _PART, f"Fetching {', '.join(pins)}")
+    which = hashlib.sha256(" ".join(sorted(pins)).encode()).hexdigest()[:8]  # another environment lacks others
+    return cached(f"{version}{_FOR_SERVER}.{which}", install, _PART, f"Fetching {', '.join(pins)}")
 
 
 class Cached(NamedTuple):

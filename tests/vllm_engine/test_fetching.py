@@ -49,6 +49,14 @@ def test_two_runs_share_one_whole_overlay_and_its_unmet_pins_are_named(cache):
     assert "0.99.0 is untested" in untested and "numpy<1 (has " in pins
 
 
+def test_environments_that_lack_other_packages_for_a_server_each_get_their_own(cache):
+    version = releases.parse("0.30.0")
+    for pinned in ("0.19.0", "0.99.0"):
+        folder = releases.packages_for_server([f"vllm=={pinned}"], version)
+        assert (folder / f"vllm-{pinned}.dist-info").is_dir()
+    assert len(releases.in_cache()) == 2
+
+
 def test_an_unknown_release_lists_those_that_exist(cache):
     with pytest.raises(LabError, match=r"no release 0.31.0. There are: 0.30.0, 0.99.0.$"):
         releases.overlay(releases.parse("v0.31"))
