@@ -173,3 +173,8 @@ class Unruly:
             if how == "sleep":
                 time.sleep(600)
         return self.group.all_reduce(torch.ones(5), "disputed").tolist()
+
+
+def mask_padded_patches(model):
+    """The fix for Aria's vision tower in vLLM."""
+    model.vision_tower.apply_encoder_attention_mask = True

@@ -188,6 +188,14 @@ def _keep_aliases_equal(small: Fields, saved: Fields, config: Config) -> None:
             small[alias] = small[name]
 
 
+def _small_text(saved: Fields, config: Config, tp: int, least_layers: int, is_small: bool) -> Fields:
+    """The language model's fields. Its lengths are shortened even if its sizes can stay."""
+    lengths.shorten(saved, config.to_dict())
+    small = saved if is_small else _shrink_text(saved, config, tp, least_layers)
+    _keep_aliases_equal(small, saved, config)
+    return small
+
+
 def _drop_features(saved: Fields) -> list[str]:
     dropped = [feature for name, feature in _DROPPED.items() if saved.get(name)]
     saved.pop("quantization_config", None)  # the weights are made first, and quantised afterwards
@@ -206,17 +214,11 @@ def shrink(checkpoint: Checkpoint, tp: int, least_layers: int = 1) -> tuple[Fiel
     dropped = _drop_features(saved) + _drop_features(saved.get("text_config") or {})
     is_small = parameter_count(checkpoint.config) < _SMALL_ALREADY
     if checkpoint.config is checkpoint.text_config:
-        lengths.shorten(saved, checkpoint.config.to_dict())
-        small = saved if is_small else _shrink_text(saved, checkpoint.config, tp, least_layers)
-        _keep_aliases_equal(small, saved, checkpoint.config)
-        return small, dropped
+        return _small_text(saved, checkpoint.config, tp, least_layers, is_small), dropped
     # Some files have the language model's fields at the top, or leave them all to their defaults.
     text = saved.get("text_config") or checkpoint.text_config.to_dict()
     saved = {name: value for name, value in saved.items() if name in checkpoint.config.to_dict() or name not in text}
-    lengths.shorten(text, checkpoint.text_config.to_dict())
-    saved["text_config"] = text if is_small else _shrink_text(text, checkpoint.text_config, tp, least_layers)
-    _keep_aliases_equal(saved["text_config"], text, checkpoint.text_config)
-    text = saved["text_config"]
+    text = saved["text_config"] = _small_text(text, checkpoint.text_config, tp, least_layers, is_small)
     text["vocab_size"] = max(text.get("vocab_size", checkpoint.text_config.vocab_size), _VOCABULARY)  # for a tokenizer
     shrink_towers(saved, checkpoint.config, text.get("hidden_size", checkpoint.text_config.hidden_size), tp)
     if "vocab_size" in saved:

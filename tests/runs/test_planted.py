@@ -11,7 +11,6 @@ import support
 from aria_tiny_lab.course.bench import Bench, stand_in_config
 from aria_tiny_lab.course.faults.in_vllm import Switches
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
-from aria_tiny_lab.incidents.survey.fixes import mask_padded_patches
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.options import Options
 
@@ -100,7 +99,7 @@ def test_arias_tower_attends_to_padding_until_it_is_masked(bench, monkeypatch):
     @contextmanager
     def launch_masked(config, launch=bench.engine.launch):
         with launch(config) as live:
-            live.apply(mask_padded_patches)
+            live.apply(support.mask_padded_patches)
             yield live
 
     assert check().location == "model.vision_tower.encoder.layers.0"

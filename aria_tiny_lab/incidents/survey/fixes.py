@@ -162,7 +162,3 @@ def rename_adapters_output_layer(model: Any) -> None:
     """vLLM looks for an adapter's renames on the outer model, and this one keeps them on the inner."""
     renames = model.model.hf_to_vllm_mapper
     model.hf_to_vllm_mapper = type(renames)(orig_to_new_substr=renames.orig_to_new_substr)
-
-
-def mask_padded_patches(model: Any) -> None:
-    model.vision_tower.apply_encoder_attention_mask = True
