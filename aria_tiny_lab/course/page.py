@@ -25,10 +25,12 @@ from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.style import image_tag, png
 from aria_tiny_lab.vllm_engine.engine import why_not
 
-_LONGEST_FIGURE = 36  # characters
+_LONGEST_FIGURE, _SENTENCE, _PARAGRAPH = 36, 50, 150  # characters
+_COLUMNS_ON_A_PHONE = 2  # of sentences
 _TABLE_STYLE = """<style>
 .lab-table table.dataframe :is(td, th) { text-align: left; max-width: none; }
 .lab-table table.dataframe td.lab-figure { white-space: nowrap; }
+.lab-table table.dataframe td.lab-paragraph { min-width: 20rem; }
 .lab-table table.dataframe tr.lab-highlight td { background: #e69f0055; font-weight: 700; }
 </style>"""
 
@@ -93,16 +95,24 @@ def _breakable(text: str) -> str:
     return re.sub(r"([^\s\u200b]{20})(?=[^\s\u200b]{4})", "\\1\u200b", text)
 
 
-def _table_cell(text: str) -> str:
+def _table_cell(column: object, text: str) -> str:
     """Figures stay together, such as a rate and its interval. Words may wrap."""
+    label = f'data-label="{html.escape(str(column))}"'
     if not re.search("[a-zA-Z]{2}", text) and len(text) < _LONGEST_FIGURE:
-        return f'<td class="lab-figure">{html.escape(text)}</td>'
-    return "<td>" + html.escape(_breakable(text)).replace("\u200b", "<wbr>") + "</td>"
+        return f'<td {label} class="lab-figure">{html.escape(text)}</td>'
+    kind = ' class="lab-paragraph"' if len(text) > _PARAGRAPH else ""
+    words = html.escape(_breakable(text)).replace("\u200b", "<wbr>")
+    return f"<td {label}{kind}>{words}</td>"
 
 
-def _table_row(texts: Sequence[str], highlighted: bool) -> str:
+def _table_row(texts: pd.Series, highlighted: bool) -> str:
     opening = '<tr class="lab-highlight">' if highlighted else "<tr>"
-    return opening + " ".join(map(_table_cell, texts)) + "</tr>"
+    return opening + " ".join(starmap(_table_cell, texts.items())) + "</tr>"
+
+
+def _is_wordy(cells: pd.DataFrame) -> bool:
+    """Then a phone shows each row as a card, with its cells one under another."""
+    return len(cells.columns) > _COLUMNS_ON_A_PHONE and any(len(text) > _SENTENCE for text in cells.to_numpy().flat)
 
 
 def table(
@@ -117,8 +127,10 @@ def table(
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
     head = " ".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
-    body = "\n".join(starmap(_table_row, zip_longest(cells.to_numpy(), highlight)))
-    grid = f'<table class="dataframe"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
+    rows = [row for _, row in cells.iterrows()]
+    body = "\n".join(starmap(_table_row, zip_longest(rows, highlight)))
+    kind = "dataframe lab-wordy" if _is_wordy(cells) else "dataframe"
+    grid = f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     # The two "ignore" classes keep dollars in a model's text from being typeset.
     box = f'<div class="lab-table tex2jax_ignore mathjax_ignore" style="overflow-x:auto" tabindex="0">{grid}</div>'
     show_html(f"{_TABLE_STYLE}<figure>{box}<figcaption>{caption}</figcaption></figure>", cells.to_string(index=False))

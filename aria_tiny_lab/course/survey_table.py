@@ -67,7 +67,8 @@ def _table_row(architecture: str, verdict: str, findings: list[str], command: st
     unbroken = " ".join(f"<span>{html.escape(word)}</span>" for word in command.split())
     boxed = f'<div class="highlight"><pre>{unbroken}</pre></div>'
     columns = f"<b>{html.escape(name)}</b>", html.escape(verdict), "<br>".join(findings) or "none", boxed
-    return f'<tr data-words="{html.escape(words)}">' + " ".join(f"<td>{text}</td>" for text in columns) + "</tr>"
+    cells = [f'<td data-label="{header}">{text}</td>' for header, text in zip(_HEADERS, columns, strict=True)]
+    return f'<tr data-words="{html.escape(words)}">{" ".join(cells)}</tr>'
 
 
 def _show_rows(rows: list[str], caption: str, plain: str) -> None:
@@ -75,7 +76,8 @@ def _show_rows(rows: list[str], caption: str, plain: str) -> None:
     markup = f"""{_STYLE}<figure class="lab-directory">
 <label>Filter <input type="search" placeholder="a model or a verdict" autocomplete="off" oninput="{_FILTER}">
 <output>{len(rows)} of {len(rows)}</output></label>
-<div class="lab-table" tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table></div>
+<div class="lab-table" tabindex="0"><table class="lab-wordy">
+<thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table></div>
 <figcaption>{caption}</figcaption></figure>"""
     show_html(markup, plain)
 

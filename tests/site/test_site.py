@@ -233,6 +233,13 @@ def test_a_rate_stays_on_one_line(page, base):
     assert {cell.evaluate(lines) for cell in page.locator("td", has_text=re.compile(r"^\d+/\d+ = ")).all()} == {1}
 
 
+@pytest.mark.parametrize("name", ["02_aria_symptom", "16_survey"])
+def test_a_table_of_sentences_needs_no_scrolling_on_a_phone(page, base, name):
+    page.goto(f"{base}notebooks/{name}.html")
+    boxes = page.locator(".lab-table:has(.lab-wordy)")
+    assert set(boxes.evaluate_all("boxes => boxes.map(box => box.scrollWidth - box.clientWidth)")) == {0}
+
+
 def test_the_extra_all_reduce_is_highlighted_in_each_log(page, base):
     page.goto(f"{base}notebooks/04_the_catch.html")
     rows = page.locator("tr.lab-highlight").all_text_contents()
