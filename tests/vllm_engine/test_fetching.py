@@ -24,7 +24,8 @@ def write_wheel(folder, version):
         wheel.writestr(
             f"{record}/METADATA", f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\nRequires-Dist: numpy<1\n"
         )
-        wheel.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+        wheel.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{record}/RECORD", "")
     return path
 
 
