@@ -41,10 +41,10 @@ def workload_table(run: Results) -> pd.DataFrame:
 
 def _test_of(blame: Blame, rows: list[Row]) -> str:
     if not (blame.control or blame.fix):
-        return "none: we only read the source"
+        return "No control ran: we only read the source."
     clean = sum(bool(row["control"]) and row["control"]["verdict"] == Verdict.NOISE for row in rows)
     what = "with that code fixed" if blame.fix else f"with {', '.join(blame.control)} changed"
-    return f"{clean} of {len(rows)} give rounding noise {what}"
+    return f"Control: {clean} of {len(rows)} give rounding noise {what}."
 
 
 def blame_table(*runs: Results) -> pd.DataFrame:
@@ -54,13 +54,14 @@ def blame_table(*runs: Results) -> pd.DataFrame:
     for blame in BLAMES:
         if names := [name for name in blame.architectures if name in faulty]:
             test = _test_of(blame, [faulty[name] for name in names])
-            lines.append((blame.title.replace("`", ""), ", ".join(names), blame.at_fault, blame.how, test))
+            cause = f"{blame.title.replace('`', '')} ({', '.join(names)})"
+            lines.append((cause, blame.at_fault, f"{blame.how} {test}"))
     for name in sorted(faulty.keys() - {name for blame in BLAMES for name in blame.architectures}):
-        lines.append(("unexplained", name, "unknown", f"It starts at {faulty[name]['location']}.", "none"))
-    return pd.DataFrame(lines, columns=["cause", "architectures", "at fault", "our reading", "measured test"])
+        lines.append((name, "unknown", f"It starts at {faulty[name]['location']}."))
+    return pd.DataFrame(lines, columns=["cause", "at fault", "how we know"])
 
 
 def reason_table(run: Results) -> pd.DataFrame:
     rows = [row for row in run.rows.values() if row["verdict"] == Verdict.INCONCLUSIVE]
-    lines = [(row["architecture"], row["kind"], one_line(row["reason"], _REASON_CHARACTERS)) for row in rows]
-    return pd.DataFrame(lines, columns=["architecture", "kind", "what stopped it"])
+    lines = [(f"{row['architecture']} ({row['kind']})", one_line(row["reason"], _REASON_CHARACTERS)) for row in rows]
+    return pd.DataFrame(lines, columns=["architecture", "what stopped it"])

@@ -63,4 +63,4 @@ def reminder(evidence: Evidence) -> str:
     """For a fault's report, when nobody said that a side is quantised."""
     if fault_beyond(evidence):
         return "Quantised weights would not explain this, so --quantised gives a fault too."
-    return "If one side has quantised weights, they could explain this: say so with --quantised."
+    return "If one side has quantised weights, they could explain this: say so with --quantised, or quantised=True."
