@@ -25,12 +25,11 @@ from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.style import image_tag, png
 from aria_tiny_lab.vllm_engine.engine import why_not
 
-_LONGEST_FIGURE, _SENTENCE, _PARAGRAPH = 36, 50, 150  # characters
+_LONGEST_FIGURE, _SENTENCE = 36, 50  # characters
 _COLUMNS_ON_A_PHONE = 2  # of sentences
 _TABLE_STYLE = """<style>
 .lab-table table.dataframe :is(td, th) { text-align: left; max-width: none; }
 .lab-table table.dataframe td.lab-figure { white-space: nowrap; }
-.lab-table table.dataframe td.lab-paragraph { min-width: 20rem; }
 .lab-table table.dataframe tr.lab-highlight td { background: #e69f0055; font-weight: 700; }
 </style>"""
 
@@ -100,9 +99,8 @@ def _table_cell(column: object, text: str) -> str:
     label = f'data-label="{html.escape(str(column))}"'
     if not re.search("[a-zA-Z]{2}", text) and len(text) < _LONGEST_FIGURE:
         return f'<td {label} class="lab-figure">{html.escape(text)}</td>'
-    kind = ' class="lab-paragraph"' if len(text) > _PARAGRAPH else ""
     words = html.escape(_breakable(text)).replace("\u200b", "<wbr>")
-    return f"<td {label}{kind}>{words}</td>"
+    return f"<td {label}>{words}</td>"
 
 
 def _table_row(texts: pd.Series, highlighted: bool) -> str:
