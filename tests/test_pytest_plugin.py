@@ -11,6 +11,7 @@ from support import ROOT, small_model
 
 import aria_tiny_lab
 from aria_tiny_lab import LabError, Report, Trace, Verdict, diagnose, record
+from aria_tiny_lab.diagnosis.findings import doubt
 from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.pytest_plugin import Lab, _file_name
 from aria_tiny_lab.vllm_engine.engine import why_not
@@ -94,7 +95,7 @@ def test_a_model_needs_inputs_and_a_trace_takes_none(tmp_path, models):
 def test_an_inconclusive_check_fails_and_keeps_what_was_recorded(tmp_path, monkeypatch, nothing_left):
     def check(model, tp, keep_trace):
         Path(keep_trace).write_text(f"{model} at {tp}")
-        return Report(Verdict.INCONCLUSIVE, None, None, ["Too close to call."], [])
+        return Report([doubt("near the floor", "Too close to call.")])
 
     monkeypatch.setattr(aria_tiny_lab, "check", check)
     with pytest.raises(AssertionError, match="inconclusive\nToo close to call"):

@@ -11,18 +11,17 @@ from torch.linalg import vecdot, vector_norm
 
 from aria_tiny_lab.diagnosis import sums
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
 from aria_tiny_lab.diagnosis.evidence import FAULT, rms
 from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.diagnosis.findings import Finding, Gravity, logic_bug, precision_defect
 from aria_tiny_lab.diagnosis.misread import misread_matrix
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.kernels.casts import mantissa_bits
 from aria_tiny_lab.quantisation.grid import PER_ROW, PER_TENSOR, Grid
-from aria_tiny_lab.verdict import Verdict
 
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 INPUT_GRIDS = [Grid(kind, 8, block) for kind in ("int", "e4m3") for block in (PER_ROW, (1, 128), PER_TENSOR)]
-Hypothesis = Callable[[Fault], Cause | None]
+Hypothesis = Callable[[Fault], Finding | None]
 _HYPOTHESES: list[Hypothesis] = []
 
 
@@ -32,14 +31,14 @@ def hypothesis(test: Hypothesis) -> Hypothesis:
     return test
 
 
-def _from_weights(fault: Fault) -> Cause | None:
+def _from_weights(fault: Fault) -> Finding | None:
     for sample in fault.weights:
         if sample.name.rpartition(".")[0] == fault.evidence.point.place and not sample.gap <= t.WEIGHTS_DIFFER:
             return sample.cause()
     return None
 
 
-def cause_inside(fault: Fault) -> Cause | None:
+def cause_inside(fault: Fault) -> Finding | None:
     """For a site inside an engine's block, whose own output may show plainly what the block's does not."""
     cause = gain(fault) or added_bias(fault) or misread_matrix(fault) or channel_scale(fault)
     if cause is None or cause.kind == "dropped bias":
@@ -47,10 +46,10 @@ def cause_inside(fault: Fault) -> Cause | None:
     return replace(cause, sentence=f"in {fault.evidence.point.place.rpartition('.')[2]}, {cause.sentence}")
 
 
-def cause_of(fault: Fault) -> Cause | None:
+def cause_of(fault: Fault) -> Finding | None:
     """What the error looks like, and after that how the module's weights differ, if they do."""
     fitted, weights = next(filter(None, (test(fault) for test in _HYPOTHESES)), None), _from_weights(fault)
-    if fitted and weights and fitted.kind != weights.kind and Verdict.LOGIC == fitted.verdict == weights.verdict:
+    if fitted and weights and fitted.kind != weights.kind and Gravity.WRONG_RESULT == fitted.gravity == weights.gravity:
         return replace(fitted, sentence=f"{fitted.sentence} It has {weights.sentence}")
     return weights or fitted
 
@@ -76,7 +75,7 @@ def _scales(excess: Tensor) -> dict[str, float]:
 
 
 @hypothesis
-def missing_vocabulary(fault: Fault) -> Cause | None:
+def missing_vocabulary(fault: Fault) -> Finding | None:
     missing, width = fault.evidence.missing_columns, fault.evidence.point.reference.shape[-1]
     if not missing:
         return None
@@ -86,7 +85,7 @@ def missing_vocabulary(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def vocabulary_padding(fault: Fault) -> Cause | None:
+def vocabulary_padding(fault: Fault) -> Finding | None:
     if not fault.evidence.has_live_padding:
         return None
     columns = fault.evidence.extra_columns
@@ -95,7 +94,7 @@ def vocabulary_padding(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def not_finite(fault: Fault) -> Cause | None:
+def not_finite(fault: Fault) -> Finding | None:
     e = fault.evidence
     count, largest = int((~e.candidate.isfinite()).sum()), e.exact.abs().max().item()
     if not count:
@@ -107,7 +106,7 @@ def not_finite(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def clamped(fault: Fault) -> Cause | None:
+def clamped(fault: Fault) -> Finding | None:
     largest = fault.evidence.exact.abs().max().item()
     if not largest > _FLOAT16_MAX >= fault.evidence.candidate.abs().max() > t.CLAMPED * _FLOAT16_MAX:
         return None
@@ -116,7 +115,7 @@ def clamped(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def squares_overflow(fault: Fault) -> Cause | None:
+def squares_overflow(fault: Fault) -> Finding | None:
     e = fault.evidence
     if e.point.norm_input is None or not e.wrong.any() or e.candidate[e.wrong].any():
         return None
@@ -128,7 +127,7 @@ def squares_overflow(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def ranks_disagree(fault: Fault) -> Cause | None:
+def ranks_disagree(fault: Fault) -> Finding | None:
     gap = fault.evidence.rank_gap
     if gap == math.inf:
         return logic_bug("ranks disagree", "ranks disagree: a value is NaN, infinite or missing on only some of them.")
@@ -138,7 +137,7 @@ def ranks_disagree(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def routing(fault: Fault) -> Cause | None:
+def routing(fault: Fault) -> Finding | None:
     e = fault.evidence
     changed, tokens = int(e.wrong.sum()), len(e.wrong)
     if 0 < changed < tokens / 2 and (e.margins[e.wrong] < t.SMALL_MARGIN).all():
@@ -151,7 +150,7 @@ def routing(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def truncation(fault: Fault) -> Cause | None:
+def truncation(fault: Fault) -> Finding | None:
     e = fault.evidence
     bits = mantissa_bits(e.candidate)
     if not (e.truncates(2.0**-bits) or e.truncates(e.eps)):
@@ -161,7 +160,7 @@ def truncation(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def coarse_values(fault: Fault) -> Cause | None:
+def coarse_values(fault: Fault) -> Finding | None:
     e = fault.evidence
     bits, full = mantissa_bits(e.candidate), mantissa_bits(e.baseline)
     if bits >= full or e.error >= min(t.FEW_BITS_ERROR * 2.0**-bits, t.MAX_PRECISION_ERROR):
@@ -171,7 +170,7 @@ def coarse_values(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def coarse_product(fault: Fault) -> Cause | None:
+def coarse_product(fault: Fault) -> Finding | None:
     weight, given, e = fault.parameter("weight"), fault.module_input, fault.evidence
     if weight is None or given is None or weight.shape != (e.exact.shape[-1], given.shape[-1]):
         return None
@@ -184,7 +183,7 @@ def coarse_product(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def rounded_input(fault: Fault) -> Cause | None:
+def rounded_input(fault: Fault) -> Finding | None:
     weight, given = fault.parameter("weight"), fault.module_input
     if weight is None or given is None or weight.shape != (fault.exact.shape[-1], given.shape[-1]):
         return None
@@ -197,7 +196,7 @@ def rounded_input(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def coarse_statistic(fault: Fault) -> Cause | None:
+def coarse_statistic(fault: Fault) -> Finding | None:
     """A running total of squares loses its later terms, so the norm scales every token up."""
     excess = fault.fit(fault.exact, -1)
     if excess is None or fault.module_input is None or not fault.evidence.point.is_norm:
@@ -212,7 +211,7 @@ def coarse_statistic(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def embedding_as_head(fault: Fault) -> Cause | None:
+def embedding_as_head(fault: Fault) -> Finding | None:
     if fault.module is None or fault.module is not fault.reference.get_output_embeddings():
         return None
     embedding, given = fault.parameter("weight", fault.reference.get_input_embeddings()), fault.module_input
@@ -227,7 +226,7 @@ def embedding_as_head(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def only_in_decoding(fault: Fault) -> Cause | None:
+def only_in_decoding(fault: Fault) -> Finding | None:
     e, decoded = fault.evidence, fault.decoded
     if not decoded.any() or not fault.prefill_is_right:
         return None
@@ -242,7 +241,7 @@ def only_in_decoding(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def gain(fault: Fault) -> Cause | None:
+def gain(fault: Fault) -> Finding | None:
     excess = fault.fit(fault.exact)
     if excess is None:
         return None
@@ -251,29 +250,29 @@ def gain(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def branch_counted_wrongly(fault: Fault) -> Cause | None:
+def branch_counted_wrongly(fault: Fault) -> Finding | None:
     for name, branch in fault.branches.items():
         excess = fault.fit(branch)
         if excess is not None:
             sentence = f"{name} counted {_times(excess.item())} times."
-            return Cause(Verdict.LOGIC, "branch gain", sentence, {"factor": 1 + excess.item()}, name)
+            return replace(logic_bug("branch gain", sentence, factor=1 + excess.item()), branch=name)
     return None
 
 
 @hypothesis
-def branch_scaled_by_token(fault: Fault) -> Cause | None:
+def branch_scaled_by_token(fault: Fault) -> Finding | None:
     if len(fault.branches) < 2 or fault.fit(fault.exact, -1) is not None:
         return None
     for name, branch in fault.branches.items():
         excess = fault.fit(branch, -1)
         if excess is not None:
             sentence = f"a per-token scale on {name}, {_span(excess)}."
-            return Cause(Verdict.LOGIC, "branch scale", sentence, _scales(excess), name)
+            return replace(logic_bug("branch scale", sentence, **_scales(excess)), branch=name)
     return None
 
 
 @hypothesis
-def added_bias(fault: Fault) -> Cause | None:
+def added_bias(fault: Fault) -> Finding | None:
     bias = fault.fit(1 / fault.evidence.size[:, None], 0)
     if bias is None or len(fault.exact) < t.TOKENS_FOR_A_FIT:
         return None
@@ -286,7 +285,7 @@ def added_bias(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def gain_in_some_tokens(fault: Fault) -> Cause | None:
+def gain_in_some_tokens(fault: Fault) -> Finding | None:
     e = fault.evidence
     if e.stretch is None:
         return None
@@ -303,7 +302,7 @@ def gain_in_some_tokens(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def token_shift(fault: Fault) -> Cause | None:
+def token_shift(fault: Fault) -> Finding | None:
     shift = fault.error.mean(-1, keepdim=True)
     if fault.exact.shape[-1] < t.CHANNELS_FOR_A_FIT or not fault.is_explained_by(shift):
         return None
@@ -312,7 +311,7 @@ def token_shift(fault: Fault) -> Cause | None:
     return logic_bug("token shift", sentence, smallest=low, largest=high)
 
 
-def _norm_statistic(fault: Fault, excess: Tensor) -> Cause | None:
+def _norm_statistic(fault: Fault, excess: Tensor) -> Finding | None:
     """A wrong formula scales tokens by a smooth function of their size. Rounding does so erratically."""
     e = fault.evidence
     if e.point.norm_input is None or len(excess) < t.TOKENS_FOR_A_TREND:
@@ -331,7 +330,7 @@ def _norm_statistic(fault: Fault, excess: Tensor) -> Cause | None:
 
 
 @hypothesis
-def token_scale(fault: Fault) -> Cause | None:
+def token_scale(fault: Fault) -> Finding | None:
     excess = fault.fit(fault.exact, -1)
     if excess is None or fault.exact.shape[-1] == 1:
         return None
@@ -340,7 +339,7 @@ def token_scale(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def channel_scale(fault: Fault) -> Cause | None:
+def channel_scale(fault: Fault) -> Finding | None:
     excess = fault.fit(fault.exact, 0)
     if excess is None or len(fault.exact) < t.TOKENS_FOR_A_FIT:
         return None
@@ -348,7 +347,7 @@ def channel_scale(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def shard_scale(fault: Fault) -> Cause | None:
+def shard_scale(fault: Fault) -> Finding | None:
     width = fault.exact.shape[-1]
     for shards in range(2, t.MAX_SHARDS + 1):
         if width % shards or width < t.CHANNELS_FOR_A_FIT * shards:
@@ -362,7 +361,7 @@ def shard_scale(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def narrower_inside(fault: Fault) -> Cause | None:
+def narrower_inside(fault: Fault) -> Finding | None:
     """Rounding is repeatable: if the candidate rounds inside as a narrower dtype does, the two errors correlate."""
     e, (least, most) = fault.evidence, t.NARROWER_ERROR
     for dtype in (torch.bfloat16, torch.float16):
@@ -378,7 +377,7 @@ def narrower_inside(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def evenly_spaced_levels(fault: Fault) -> Cause | None:
+def evenly_spaced_levels(fault: Fault) -> Finding | None:
     e, (least, most) = fault.evidence, t.UNIFORM_PEAK
     if e.exact.shape[-1] < t.NARROW or e.error >= t.MAX_PRECISION_ERROR or abs(e.gain) >= t.UNIFORM_MAX_GAIN * e.error:
         return None
@@ -404,7 +403,7 @@ def _explains_attention(fault: Fault, output: Tensor) -> bool:
 
 
 @hypothesis
-def kv_heads_tiled(fault: Fault) -> Cause | None:
+def kv_heads_tiled(fault: Fault) -> Finding | None:
     output = fault.attention.with_tiled_kv_heads() if fault.attention else None
     if output is None or not _explains_attention(fault, output):
         return None
@@ -412,7 +411,7 @@ def kv_heads_tiled(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def softmax_scale(fault: Fault) -> Cause | None:
+def softmax_scale(fault: Fault) -> Finding | None:
     if fault.attention is None:
         return None
     factor = fault.attention.best_scale(partial(_attention_misfit, fault))
@@ -423,7 +422,7 @@ def softmax_scale(fault: Fault) -> Cause | None:
 
 
 @hypothesis
-def position(fault: Fault) -> Cause | None:
+def position(fault: Fault) -> Finding | None:
     e = fault.evidence
     if e.wrong.all() or not e.wrong.any():
         return None

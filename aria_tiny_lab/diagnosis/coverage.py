@@ -21,9 +21,12 @@ class Coverage:
     rejected_drafts: int = 0
     images: int = 0
     adapters: int = 0
+    workloads_left_out: dict[str, str] = field(default_factory=dict)  # those skipped or crashed, and why
 
     def __add__(self, other: "Coverage") -> "Coverage":
         names = [count.name for count in fields(self) if count.type is int]
         counts = {name: getattr(self, name) + getattr(other, name) for name in names}
         not_exercised = list(dict.fromkeys(self.not_exercised + other.not_exercised))
-        return Coverage(**counts, dropped=self.dropped | other.dropped, not_exercised=not_exercised)
+        dropped = self.dropped | other.dropped
+        left_out = self.workloads_left_out | other.workloads_left_out
+        return Coverage(**counts, dropped=dropped, not_exercised=not_exercised, workloads_left_out=left_out)

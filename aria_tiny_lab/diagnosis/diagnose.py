@@ -9,17 +9,17 @@ import pandas as pd
 from torch import nn
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause
 from aria_tiny_lab.diagnosis.causes import INPUT_GRIDS, cause_inside, cause_of
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.diagnosis.findings import UNEXPLAINED, Finding, doubt
 from aria_tiny_lab.diagnosis.forcing import OTHER_SHAPE
-from aria_tiny_lab.diagnosis.given_text import Text, add_text_check, text_fault
+from aria_tiny_lab.diagnosis.given_text import Text, text_fault, with_text_check
 from aria_tiny_lab.diagnosis.inputs import with_adapters
 from aria_tiny_lab.diagnosis.inside import site_inside
 from aria_tiny_lab.diagnosis.judge import Judge
-from aria_tiny_lab.diagnosis.quantised import add_soundness, holding, judge_computation, logprobs_of, weights_of
+from aria_tiny_lab.diagnosis.quantised import holding, judge_computation, logprobs_of, weights_of, with_soundness
 from aria_tiny_lab.diagnosis.replay import Pass, replay
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.diagnosis.rounded_again import schemes_on_load
@@ -34,7 +34,6 @@ from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.quantisation.declared import Declared, Scheme, marked_on
 from aria_tiny_lab.quantisation.grid import named_grid
 from aria_tiny_lab.tracing.trace import Trace
-from aria_tiny_lab.verdict import Verdict
 
 # Causes that say only where a fault shows. What its own site shows is more telling.
 _SYMPTOMS = ("position", "bias")
@@ -72,16 +71,18 @@ def _sensitivity(table: pd.DataFrame) -> str:
     )
 
 
-def _doubts(table: pd.DataFrame, coverage: Coverage) -> list[str]:
-    doubts = [
-        f"At {row.place} the error is {_percent(row.error)} and the noise floor {_percent(row.floor)}: "
-        "too close to call. Record more tokens, or in float32."
-        for row in table[table["status"] == DOUBTFUL].head(1).itertuples()
-    ]
+def _doubts(table: pd.DataFrame, coverage: Coverage) -> list[Finding]:
+    doubts = []
+    for row in table[table["status"] == DOUBTFUL].head(1).itertuples():
+        sentence = (
+            f"At {row.place} the error is {_percent(row.error)} and the noise floor {_percent(row.floor)}: "
+            "too close to call. Record more tokens, or in float32."
+        )
+        doubts.append(doubt("near the floor", sentence).at(row.place))
     if {OTHER_SHAPE, NO_ROWS, _UNEVEN} & set(coverage.dropped.values()):
-        doubts.append("Some of the run could not be compared, as is said below.")
+        doubts.append(doubt("not compared", "Some of the run could not be compared, as is said below."))
     if table["gain_limit"].count() < t.ENOUGH_VALUES:
-        doubts.append("Too few of the trace's modules could be paired with the reference's.")
+        doubts.append(doubt("not paired", "Too few of the trace's modules could be paired with the reference's."))
     return doubts
 
 
@@ -95,31 +96,16 @@ def _size_of_fault(evidence: Evidence, table: pd.DataFrame) -> str:
     return f"{subject} {size}, where rounding gives {_percent(evidence.floor)}. Faulty places in all: {places}."
 
 
-def _blame(report: Report, location: str, cause: Cause | None) -> None:
-    report.verdict, report.location, report.site = Verdict.LOGIC, location, location
-    if cause:
-        report.verdict, report.cause = cause.verdict, cause.sentence
-        report.cause_kind, report.cause_numbers = cause.kind, cause.numbers
-
-
-def _explain(report: Report, fault: Fault) -> None:
+def _explain(fault: Fault) -> Finding:
     point, cause = fault.evidence.point, cause_of(fault)
     site = point.place
     if in_tower := place_in_tower(fault.reference, fault.trace, point):
-        _blame(report, in_tower, None)
-        report.notes.insert(
-            0, f"It shows in what enters the first layer. {_size_of_fault(fault.evidence, report.table)}"
-        )
-        return
+        return UNEXPLAINED.at(in_tower)
     if not point.forced:  # an engine's block
         site, inner = site_inside(fault.reference, fault.trace, point, cause.branch if cause else None)
         if inner and (cause is None or cause.kind in _SYMPTOMS):
             cause = cause_inside(replace(fault, evidence=inner)) or cause
-    _blame(report, point.place, cause)
-    report.site = site
-    report.notes.insert(0, _size_of_fault(fault.evidence, report.table))
-    if point.between and point.place in dict(fault.reference.named_modules()):
-        report.notes.insert(1, "The fault is in the code between {} and {}.".format(*point.between))
+    return (cause or UNEXPLAINED).at(point.place, site)
 
 
 def _judge(reference: Model, trace: Trace) -> Report:
@@ -136,21 +122,23 @@ def _replay_and_judge(reference: Model, trace: Trace, weights: list[WeightSample
     dropped |= dict.fromkeys(trace.uneven, _UNEVEN)
     coverage = coverage_of(trace) + Coverage(comparisons=len(table), dropped=dropped)
     notes = _what_was_compared(trace, table, coverage)
-    report = Report(Verdict.NOISE, None, None, notes, table, dict(trace.provenance), coverage=coverage)
-
-    bad_sample, doubts = wrong_sample(trace), _doubts(table, coverage)
+    findings = []
     if judge.first_fault:
         evidence = judge.first_in_prefill or judge.first_fault  # the prefill ran first
-        _explain(report, Fault(evidence, reference, trace, weights, prefill_is_right=not judge.first_in_prefill))
+        findings.append(_explain(Fault(evidence, reference, trace, weights, not judge.first_in_prefill)))
+        point, about = evidence.point, [_size_of_fault(evidence, table)]
         if evidence is not judge.first_fault:
-            report.notes.insert(1, f"There is another fault, only in decoding, at {judge.first_fault.point.place}.")
-    elif bad_sample:
-        _blame(report, "sampler", bad_sample)
-    elif doubts:
-        report.verdict, report.notes = Verdict.INCONCLUSIVE, doubts + notes
+            about.append(f"There is another fault, only in decoding, at {judge.first_fault.point.place}.")
+        if point.between and point.place in dict(reference.named_modules()):
+            about.append("The fault is in the code between {} and {}.".format(*point.between))
+        notes = about + notes
+    elif bad_sample := wrong_sample(trace):
+        findings.append(bad_sample.at("sampler"))
     else:
-        report.notes.append(_sensitivity(table))
-    return report
+        findings += _doubts(table, coverage)
+    if not findings:
+        notes.append(_sensitivity(table))
+    return Report(findings, coverage, notes, judge.rows, dict(trace.provenance))
 
 
 def _judge_with_own_weights(reference: Model, trace: Trace, soundness: Soundness, is_declared: bool) -> Report:
@@ -164,10 +152,11 @@ def _judge_with_own_weights(reference: Model, trace: Trace, soundness: Soundness
         schemes = {name: scheme for name in quantised if not isinstance(reference.get_submodule(name), nn.Embedding)}
         report = judge_computation(reference, trace, schemes, judge)
     if declared.probed:
-        report.notes.append(
+        remark = (
             f"{len(declared.probed)} packed matrices were read through their own kernels, "
             "so a fault in unpacking them counts as one of the weights."
         )
+        return report.adding(remarks=[remark])
     return report
 
 
@@ -175,9 +164,7 @@ def _diagnose(reference: Model, trace: Trace, quantised: bool | str) -> Report:
     stated = None if isinstance(quantised, bool) else named_grid(quantised)
     require_same_architecture(reference, trace)
     if cause := wrong_image_tokens(trace):
-        report = Report(Verdict.LOGIC, None, None, [], [], dict(trace.provenance), coverage=coverage_of(trace))
-        _blame(report, "image processor", cause)
-        return report
+        return Report([cause.at("image processor")], coverage_of(trace), provenance=dict(trace.provenance))
     dequantised = marked_on(reference)
     if not trace.own_weights:
         if quantised and not dequantised and has_other_matrices(reference, trace):
@@ -193,8 +180,7 @@ def _diagnose(reference: Model, trace: Trace, quantised: bool | str) -> Report:
     original = logprobs_of(reference, trace)
     with holding(reference, trace.own_weights):
         report = _judge_with_own_weights(reference, trace, soundness, is_declared)
-        add_soundness(report, soundness, (original, logprobs_of(reference, trace)), is_declared)
-    return report
+        return with_soundness(report, soundness, (original, logprobs_of(reference, trace)), is_declared)
 
 
 def diagnose(
@@ -209,6 +195,4 @@ def diagnose(
     if text is None:
         return _diagnose(reference, trace, quantised)
     fault = text_fault(trace, text, tokenizer)
-    report = _diagnose(reference, trace, quantised)
-    add_text_check(report, fault)
-    return report
+    return with_text_check(_diagnose(reference, trace, quantised), fault)

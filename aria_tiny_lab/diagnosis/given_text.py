@@ -5,8 +5,8 @@ from typing import Any, cast
 
 from jinja2 import TemplateError
 
-from aria_tiny_lab.diagnosis.cause import Cause
-from aria_tiny_lab.diagnosis.prompt import Chat, Token, blame_prompt, token_difference, tokens_of
+from aria_tiny_lab.diagnosis.findings import Finding
+from aria_tiny_lab.diagnosis.prompt import Chat, Token, token_difference, tokens_of, with_prompt_fault
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.tracing.trace import Trace
@@ -38,7 +38,7 @@ def _recorded(trace: Trace, sequence: int) -> list[int]:
     return trace.input_ids[sequence, :length][is_token].tolist()
 
 
-def text_fault(trace: Trace, text: Text, tokenizer: Any) -> Cause | None:
+def text_fault(trace: Trace, text: Text, tokenizer: Any) -> Finding | None:
     """The first difference between the trace's prompts and what the reference's tokenizer makes of the text."""
     if tokenizer is None:
         raise LabError("To check the text, give the reference's tokenizer too.")
@@ -54,8 +54,8 @@ def text_fault(trace: Trace, text: Text, tokenizer: Any) -> Cause | None:
     return None
 
 
-def add_text_check(report: Report, fault: Cause | None) -> None:
+def with_text_check(report: Report, fault: Finding | None) -> Report:
     if fault:
-        blame_prompt(report, fault)
-    else:
-        report.notes.append("The trace's prompts are the tokens that the reference's tokenizer makes of the text.")
+        return with_prompt_fault(report, fault)
+    same = "The trace's prompts are the tokens that the reference's tokenizer makes of the text."
+    return report.adding(remarks=[same])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug, precision_defect
 from aria_tiny_lab.diagnosis.matrix import Matrix
 from aria_tiny_lab.quantisation.grid import PER_TENSOR, Grid
 
@@ -16,7 +16,7 @@ _SHIFTS = (1, -1, 2, -2)
 Ranges = dict[str, float]  # the largest magnitude of each other matrix of the same block, which an engine may fuse
 
 
-def _packing_order(matrix: Matrix) -> Cause | None:
+def _packing_order(matrix: Matrix) -> Finding | None:
     for axis, along in ((-1, "columns"), (-2, "rows")):
         if matrix.own.shape[axis] % _PACK:
             continue
@@ -29,7 +29,7 @@ def _packing_order(matrix: Matrix) -> Cause | None:
     return None
 
 
-def misplaced(scales: Tensor) -> Iterator[tuple[Cause, Tensor]]:
+def misplaced(scales: Tensor) -> Iterator[tuple[Finding, Tensor]]:
     """The ways in which the right scales can land on the wrong blocks."""
     for shift in _SHIFTS:
         for axis, unit in ((-2, "row"), (-1, "group"), (None, "place")):
@@ -47,7 +47,7 @@ def misplaced(scales: Tensor) -> Iterator[tuple[Cause, Tensor]]:
                 yield logic_bug("repeated scales", sentence, shards=shards), repeated
 
 
-def _wrong_scales(matrix: Matrix, gains: Tensor, at_fault: Tensor, siblings: Ranges) -> Cause:
+def _wrong_scales(matrix: Matrix, gains: Tensor, at_fault: Tensor, siblings: Ranges) -> Finding:
     low, high = (gain.item() for gain in gains[at_fault].aminmax())
     typical, logs = gains[at_fault].median().item(), gains.abs().log()
 
@@ -74,7 +74,7 @@ def _wrong_scales(matrix: Matrix, gains: Tensor, at_fault: Tensor, siblings: Ran
     return logic_bug("wrong scales", f"wrong scales: {typical:.3g} times what they should be.", factor=typical)
 
 
-def _fits(matrix: Matrix, at_fault: Tensor, siblings: Ranges) -> Iterator[tuple[Cause, Tensor]]:
+def _fits(matrix: Matrix, at_fault: Tensor, siblings: Ranges) -> Iterator[tuple[Finding, Tensor]]:
     """Each cause, with the error that is left once it has been undone."""
     blocks, original, own = matrix.blocks, matrix.original, matrix.own
     gains = 1 + matrix.gains(matrix.error)
@@ -92,7 +92,7 @@ def _fits(matrix: Matrix, at_fault: Tensor, siblings: Ranges) -> Iterator[tuple[
     yield precision_defect("saturation", sentence, reach=reach), own - clamped
 
 
-def _best_fit(matrix: Matrix, siblings: Ranges) -> Cause | None:
+def _best_fit(matrix: Matrix, siblings: Ranges) -> Finding | None:
     squares, expected = matrix.blocks.sum(matrix.error.square()), matrix.blocks.sum(matrix.expected_squares)
     at_fault = squares > t.BLOCK_AT_FAULT**2 * expected
     if not at_fault.any():
@@ -104,7 +104,7 @@ def _best_fit(matrix: Matrix, siblings: Ranges) -> Cause | None:
     return cause if least - allowed <= t.EXCESS_LEFT * (total - allowed) else None
 
 
-def _coarser(matrix: Matrix, found: Grid | None) -> Cause | None:
+def _coarser(matrix: Matrix, found: Grid | None) -> Finding | None:
     """It is a sound rounding, but to another grid than it should be."""
     if found is None or found == matrix.grid or replace(matrix, grid=found).misfit().is_out_of_line(to_nearest=False):
         return None
@@ -116,7 +116,7 @@ def _coarser(matrix: Matrix, found: Grid | None) -> Cause | None:
     return precision_defect("too few bits", f"too few bits: it is {found}.", bits=found.bits)
 
 
-def matrix_cause(matrix: Matrix, found: Grid | None, siblings: Ranges) -> Cause:
+def matrix_cause(matrix: Matrix, found: Grid | None, siblings: Ranges) -> Finding:
     """`found` is the grid that its own values lie on."""
     if not matrix.own.isfinite().all():
         return logic_bug("other weights", "other weights: some are NaN or infinite.")

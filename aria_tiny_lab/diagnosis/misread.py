@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug
 from aria_tiny_lab.diagnosis.fault import Fault
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.diagnosis.matrix_causes import misplaced
 from aria_tiny_lab.quantisation.declared import Declared, Scheme, marked_on
 from aria_tiny_lab.quantisation.formats import awq
@@ -16,7 +16,7 @@ from aria_tiny_lab.quantisation.grid import Grid
 _ORDERS = (awq.ORDER, torch.tensor(awq.ORDER).argsort().tolist())
 
 
-def _misreadings(weight: Tensor, grid: Grid) -> Iterator[tuple[Cause, Tensor]]:
+def _misreadings(weight: Tensor, grid: Grid) -> Iterator[tuple[Finding, Tensor]]:
     """Each with the matrix that it would give. The scales are found again from the values."""
     rounded = grid.quantise(weight)
     for cause, moved in misplaced(rounded.scales):
@@ -34,7 +34,7 @@ def _misreadings(weight: Tensor, grid: Grid) -> Iterator[tuple[Cause, Tensor]]:
             yield logic_bug("packing order", sentence), rounded._replace(codes=codes).values()
 
 
-def misread_matrix(fault: Fault) -> Cause | None:
+def misread_matrix(fault: Fault) -> Finding | None:
     """The fault is in the output of one linear layer."""
     schemes = (marked_on(fault.reference) or Declared()).modules
     grid = schemes.get(fault.evidence.point.place, Scheme()).weights

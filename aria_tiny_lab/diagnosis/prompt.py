@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.diagnosis.report import Report
 
 Token = int | str  # its id, or its text
@@ -69,7 +70,7 @@ def _at_the_start(at: int, lost: list[Token], added: list[Token], first: Token, 
 
 def token_difference(
     expected: Sequence[Token], got: Sequence[Token], names: Names, what: str, is_chat: bool = False
-) -> Cause | None:
+) -> Finding | None:
     """None if they are the same. `what` names the prompt, as in "the text"."""
     if list(expected) == list(got):
         return None
@@ -89,14 +90,10 @@ def token_difference(
     return logic_bug(kind, sentence, position=at, added=len(added), lost=len(lost))
 
 
-def blame_prompt(report: Report, cause: Cause) -> None:
+def with_prompt_fault(report: Report, fault: Finding) -> Report:
     """The prompt comes first, so it becomes the report's fault. What the same tokens showed is kept as a note."""
     if report.coverage.comparisons:
         place = f" at {report.location}" if report.location else ""
-        why = f" Its cause: {report.cause}" if report.cause else ""
-        report.notes.insert(0, f"Given the same tokens on both sides, the verdict is: {report.verdict}{place}.{why}")
-    report.verdict = cause.verdict
-    report.location = report.site = PLACE
-    report.cause = cause.sentence
-    report.cause_kind = cause.kind
-    report.cause_numbers = cause.numbers
+        same_tokens = f"Given the same tokens on both sides, the verdict is: {report.verdict}{place}."
+        report = replace(report, remarks=[same_tokens, *report.remarks])
+    return report.preceded_by(fault.at(PLACE))

@@ -7,16 +7,16 @@ And are those weights a sound rounding of the originals?
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest.mock import patch
 
-import pandas as pd
 from torch import Tensor, nn
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause, precision_defect
 from aria_tiny_lab.diagnosis.evidence import FAULT, NOISE
+from aria_tiny_lab.diagnosis.findings import Finding, doubt, precision_defect
 from aria_tiny_lab.diagnosis.matrix import systematic_limit
-from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.diagnosis.rounded_again import rounded_again
 from aria_tiny_lab.diagnosis.rounded_inputs import rounding_inputs
 from aria_tiny_lab.diagnosis.rounded_weights import Soundness, module_of
@@ -83,35 +83,38 @@ def judge_computation(
     again = rounded_again(reference, trace, schemes)
     with holding(reference, again), rounding_inputs(reference, trace, schemes, follow=True):
         sharp = judge()
-    sharp.notes.append(f"The reference repeats {rounding}. Where it cannot, the noise floor includes it.")
+    remarks = [f"The reference repeats {rounding}. Where it cannot, the noise floor includes it."]
     if _starts_in_experts(sharp):
         others = {name: scheme for name, scheme in schemes.items() if _EXPERTS not in name}
         with holding(reference, again), rounding_inputs(reference, trace, others, follow=True):
             lenient = judge()
         if _is_clean_at(lenient, sharp.location):
             sharp = lenient
-            sharp.notes.append(f"The routed experts leave out {rounding}. The reference repeats it elsewhere.")
+            remarks = [f"The routed experts leave out {rounding}. The reference repeats it elsewhere."]
     if again:
-        sharp.notes.append(f"It also rounds {len(again)} matrices as the engine does, with one scale to a fused layer.")
+        remarks.append(f"It also rounds {len(again)} matrices as the engine does, with one scale to a fused layer.")
+    sharp = sharp.adding(remarks=remarks)
     if not _is_in_every_layer(sharp, reference):
         return sharp
 
     with holding(reference, again if any(scheme.on_load for scheme in schemes.values()) else {}):
         unrounded = judge()
     if not _is_in_every_layer(unrounded, reference):
-        unrounded.notes.append(f"The candidate leaves out {rounding}, as a kernel without 8-bit products does.")
-        return unrounded
+        remark = f"The candidate leaves out {rounding}, as a kernel without 8-bit products does."
+        return unrounded.adding(remarks=[remark])
 
     with holding(reference, again), rounding_inputs(reference, trace, schemes, follow=False):
         blunt = judge()
     if blunt.verdict.is_fault and blunt.location == sharp.location:
         return sharp
-    blunt.notes.append(f"The noise floor includes {rounding}.")
-    if blunt.verdict == Verdict.NOISE:
-        blunt.verdict = Verdict.INCONCLUSIVE
-        doubt = f"From {sharp.site or 'the first layer'} on, repeating {rounding} does not give the candidate's values."
-        blunt.notes.insert(0, f"{doubt} A kernel that rounds them otherwise would do that, and so would a bug.")
-    return blunt
+    blunt = blunt.adding(remarks=[f"The noise floor includes {rounding}."])
+    if blunt.findings:
+        return blunt
+    sentence = (
+        f"From {sharp.site or 'the first layer'} on, repeating {rounding} does not give the candidate's values. "
+        "A kernel that rounds them otherwise would do that, and so would a bug."
+    )
+    return blunt.adding(doubt("inputs rounded otherwise", sentence))
 
 
 def logprobs_of(model: Model, trace: Trace) -> Tensor:
@@ -150,7 +153,7 @@ def _soundness(soundness: Soundness) -> str:
     return f"The weights are a sound rounding of {original}: {limit}, and no matrix has a gain over {gain:.2%}."
 
 
-def _undeclared(soundness: Soundness) -> Cause:
+def _undeclared(soundness: Soundness) -> Finding:
     first, *others = soundness.rounded
     subject = f"{first} and {len(others)} more are" if others else f"{first} is"
     sentence = (
@@ -160,40 +163,31 @@ def _undeclared(soundness: Soundness) -> Cause:
     return precision_defect("too few bits", sentence, bits=soundness.grid.bits)
 
 
-def _table(soundness: Soundness) -> pd.DataFrame:
-    rows = [
+def _rows(soundness: Soundness) -> list[Row]:
+    return [
         {"place": module_of(name), "what": "weights", "error": misfit.error, "floor": misfit.expected}
         | {"status": FAULT if name in soundness.out_of_line else NOISE}
         for name, (_, misfit) in soundness.rounded.items()
     ]
-    return pd.DataFrame(rows)
 
 
-def _lead_with(report: Report, weight: str, cause: Cause) -> None:
-    if report.verdict.is_fault:
-        report.notes.insert(0, f"There is also a {report.verdict} at {report.location}: {report.cause or 'see below.'}")
-    report.verdict, report.location, report.site = cause.verdict, module_of(weight), module_of(weight)
-    report.cause, report.cause_kind, report.cause_numbers = cause.sentence, cause.kind, cause.numbers
-
-
-def add_soundness(report: Report, soundness: Soundness, logprobs: tuple[Tensor, Tensor], is_declared: bool) -> None:
-    """Add the second answer to a report of the first. `logprobs` are the original's and the dequantised model's."""
-    computes = _COMPUTES.get(report.verdict, "The candidate does not compute what its quantised weights say.")
+def _weight_findings(soundness: Soundness, is_declared: bool) -> list[Finding]:
     if not soundness.is_judged:
-        report.notes.insert(0, "The weights differ from the originals, and lie on no grid that tells how far they may.")
-        report.verdict = report.verdict if report.verdict.is_fault else Verdict.INCONCLUSIVE
-    elif soundness.cause:
-        is_graver = soundness.cause.verdict == Verdict.LOGIC != report.verdict
-        if is_graver or not report.verdict.is_fault:
-            _lead_with(report, soundness.out_of_line[0], soundness.cause)
-        else:
-            report.notes.append(f"The weights have a fault too: {soundness.cause.sentence}")
-    elif soundness.rounded and not is_declared and not report.verdict.is_fault:
-        _lead_with(report, next(iter(soundness.rounded)), _undeclared(soundness))
-    answers = [computes]
+        sentence = "The weights differ from the originals, and lie on no grid that tells how far they may."
+        return [doubt("no grid", sentence)]
+    if soundness.cause:
+        return [soundness.cause.at(module_of(soundness.out_of_line[0]))]
+    if soundness.rounded and not is_declared:
+        return [_undeclared(soundness).at(module_of(next(iter(soundness.rounded))))]
+    return []
+
+
+def with_soundness(report: Report, soundness: Soundness, logprobs: tuple[Tensor, Tensor], is_declared: bool) -> Report:
+    """Add the second answer to a report of the first. `logprobs` are the original's and the dequantised model's."""
+    answers = [_COMPUTES.get(report.verdict, "The candidate does not compute what its quantised weights say.")]
     if soundness.rounded or soundness.out_of_line:
         answers.append(_soundness(soundness))
     if soundness.rounded:
         answers.append(_cost(soundness, *logprobs))
-        report.table = pd.concat([report.table, _table(soundness)], ignore_index=True)
-    report.notes = answers + report.notes
+    report = replace(report, remarks=[*answers, *report.remarks], rows=[*report.rows, *_rows(soundness)])
+    return report.adding(*_weight_findings(soundness, is_declared))

@@ -1,10 +1,16 @@
-"""What a diagnosis says, as text, as a table and as a figure. pandas and matplotlib are imported only on demand."""
+"""What a diagnosis says, as text, as a table and as a figure. pandas and matplotlib are imported only on demand.
+
+A report is frozen. It holds findings and coverage, and its verdict, place and cause are read from `decide`.
+"""
 
 import html
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.findings import Decision, Finding, decide
 from aria_tiny_lab.errors import printable
 from aria_tiny_lab.verdict import Verdict
 
@@ -13,22 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Row = dict[str, Any]  # one comparison: at least its place, what, error, floor and status
-
-
-class _Table:
-    """Given as a DataFrame or as its rows, and read as a DataFrame."""
-
-    def __get__(self, report: "Report | None", _: type) -> "pd.DataFrame":
-        if report is None:
-            raise AttributeError("table")  # which tells `dataclass` that there is no default
-        import pandas as pd
-
-        if isinstance(vars(report)["table"], list):
-            vars(report)["table"] = pd.DataFrame(vars(report)["table"])
-        return vars(report)["table"]
-
-    def __set__(self, report: "Report", table: "pd.DataFrame | list[Row]") -> None:
-        vars(report)["table"] = table
+_NO_CAUSE = "no rounding gives this error, and no known kind of mistake fits it."
 
 
 @dataclass(frozen=True)
@@ -38,23 +29,75 @@ class WorkloadVerdict:
     location: str | None
 
 
-@dataclass(repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Report:
     """A verdict with its evidence. Print it, or leave it last in a notebook cell to see the figure too."""
 
-    verdict: Verdict
-    location: str | None  # the first faulty place
-    cause: str | None  # None when no known kind of fault fits
-    notes: list[str]
-    table: _Table = _Table()  # a row for each comparison, in order
-    provenance: dict[str, Any] = field(default_factory=dict)
-    site: str | None = None  # `location`, or a module inside it if the fault can be placed more finely
-    cause_kind: str | None = None
-    cause_numbers: dict[str, float] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()  # in the order in which the run met them
     coverage: Coverage = field(default_factory=Coverage)
-    workloads: list[WorkloadVerdict] = field(default_factory=list)
+    remarks: Sequence[str] = ()  # sentences that do not bear on the verdict
+    rows: Sequence[Row] = ()  # one for each comparison, in order
+    provenance: dict[str, Any] = field(default_factory=dict)
+    workloads: Sequence[WorkloadVerdict] = ()
     trigger: str | None = None  # the least that shows the fault
     markdown: str | None = None  # for a bug tracker
+
+    def adding(self, *findings: Finding, remarks: Iterable[str] = ()) -> "Report":
+        return replace(self, findings=(*self.findings, *findings), remarks=(*self.remarks, *remarks))
+
+    def preceded_by(self, *findings: Finding) -> "Report":
+        """For findings from an earlier stage of the run, such as its prompt."""
+        return replace(self, findings=(*findings, *self.findings))
+
+    @cached_property
+    def decision(self) -> Decision:
+        return decide(self.findings, self.coverage)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.decision.verdict
+
+    @property
+    def fault(self) -> Finding | None:
+        return self.decision.finding if self.verdict.is_fault else None
+
+    @property
+    def doubt(self) -> Finding | None:
+        """Why the verdict is inconclusive, if it is."""
+        return None if self.verdict.is_fault else self.decision.finding
+
+    @property
+    def location(self) -> str | None:
+        return self.fault.place if self.fault else None
+
+    @property
+    def site(self) -> str | None:
+        return self.fault.site if self.fault else None
+
+    @property
+    def cause(self) -> str | None:
+        return self.fault.sentence if self.fault else None
+
+    @property
+    def cause_kind(self) -> str | None:
+        return self.fault.kind if self.fault else None
+
+    @property
+    def cause_numbers(self) -> dict[str, float]:
+        return dict(self.fault.numbers) if self.fault else {}
+
+    @property
+    def notes(self) -> list[str]:
+        """The doubts, any further faults, and the remarks."""
+        findings = [self.doubt, *self.findings] if self.doubt else self.findings
+        others = [_as_note(finding) for finding in findings if finding is not self.fault]
+        return list(dict.fromkeys([*others, *self.remarks]))
+
+    @cached_property
+    def table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(self.rows)
 
     @property
     def _headline(self) -> str:
@@ -63,7 +106,7 @@ class Report:
     def __repr__(self) -> str:
         lines = [self._headline]
         if self.verdict.is_fault:
-            lines.append(f"Cause: {self.cause or 'no known kind of fault fits the error.'}")
+            lines.append(f"Cause: {self.cause or _NO_CAUSE}")
         if self.site not in (None, self.location):
             lines.append(f"Inside it, the fault starts at {self.site}.")
         if self.trigger:
@@ -80,8 +123,14 @@ class Report:
         from aria_tiny_lab.style import image_tag
 
         text = f'<pre style="white-space:pre-wrap">{html.escape(repr(self))}</pre>'
-        if self.table.empty:
+        if not self.rows:
             return text
         image = image_tag(self.figure(), f"Error against its noise floor: {self._headline}", 110)
         caption = "Each mark is one comparison's measured error. The grey band is what rounding alone would give."
         return f"{text}<figure>{image}<figcaption>{caption}</figcaption></figure>"
+
+
+def _as_note(finding: Finding) -> str:
+    if not finding.is_fault:
+        return str(finding.sentence)
+    return f"There is another fault at {finding.place}: {finding.sentence or _NO_CAUSE}"

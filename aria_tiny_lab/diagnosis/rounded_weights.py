@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause
+from aria_tiny_lab.diagnosis.findings import Finding
 from aria_tiny_lab.diagnosis.matrix import Matrix, Misfit, storage_eps
 from aria_tiny_lab.diagnosis.matrix_causes import Ranges, matrix_cause
 from aria_tiny_lab.diagnosis.smoothing import Rescaled, Weights
@@ -31,7 +31,7 @@ class Soundness:
 
     rounded: dict[str, Rounded] = field(default_factory=dict)  # the quantised matrices
     out_of_line: list[str] = field(default_factory=list)  # the worst first
-    cause: Cause | None = None  # of the worst
+    cause: Finding | None = None  # of the worst
     is_judged: bool = True  # false if weights differ, and no grid tells by how much they may
     to_nearest: bool = False
     is_rescaled: bool = False
@@ -111,7 +111,7 @@ class _Judge:
         others = [other for other in self.changed if module_of(module_of(other)) == module_of(module_of(name))]
         return {module_of(other): self.weights[other].abs().max().item() for other in others if other != name}
 
-    def cause(self, name: str, rounded: Rounded | None) -> Cause:
+    def cause(self, name: str, rounded: Rounded | None) -> Finding:
         matrix = self.matrix(name)
         if matrix is None:
             return self.sample(name).cause()

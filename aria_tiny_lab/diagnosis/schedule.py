@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 import torch
 
 from aria_tiny_lab.diagnosis import thresholds
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.evidence import Evidence
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
 from aria_tiny_lab.tracing.trace import Trace
 
@@ -72,7 +72,7 @@ def coverage_of(trace: Trace) -> Coverage:
     )
 
 
-def wrong_sample(trace: Trace) -> Cause | None:
+def wrong_sample(trace: Trace) -> Finding | None:
     """An engine's greedy token must be the best of its own logits. It may have sampled from the wrong row."""
     for index, request in enumerate(trace.requests):
         if not request.sampled:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.diagnosis.inputs import IMAGE, request_with_image
 from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.replay import Pass, Uncast, replay_until
@@ -16,7 +16,7 @@ from aria_tiny_lab.tracing.tower import TowerWatcher, tower_sites
 from aria_tiny_lab.tracing.trace import Trace
 
 
-def wrong_image_tokens(trace: Trace) -> Cause | None:
+def wrong_image_tokens(trace: Trace) -> Finding | None:
     """Both processors were given the same text and picture."""
     number = request_with_image(trace)
     if number is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug, precision_defect
 from aria_tiny_lab.kernels.casts import mantissa_bits
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.contents import sampled_block
@@ -53,7 +53,7 @@ class WeightSample:
         to_a_scaled_float = _peak((errors / self.reference).nan_to_num(0, 0, 0)) < t.EVEN_RELATIVE_PEAK
         return to_integers or to_a_scaled_float
 
-    def cause(self) -> Cause:
+    def cause(self) -> Finding:
         if not self.candidate.any():
             return logic_bug("other weights", f"other weights: {self.name} is zero, as if it was never loaded.")
         factor = self._factor()

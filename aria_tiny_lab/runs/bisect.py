@@ -100,7 +100,7 @@ class _Trials:
                 report = check_in(engine, options, find_trigger=False)
             except LabError as error:
                 return Trial(version, CANNOT_RUN, reason=first_line(error))
-        reason = report.notes[0].rstrip(".") if report.verdict == Verdict.INCONCLUSIVE else None
+        reason = str(report.doubt.sentence).rstrip(".") if report.doubt else None
         self.done.append(Trial(version, str(report.verdict), report, reason))
         if report.verdict.is_fault:
             self._narrow(lead_workload(report))

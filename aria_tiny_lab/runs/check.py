@@ -1,6 +1,7 @@
 """Run a model in real vLLM, record every rank, and diagnose it against transformers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.bug_report import bug_report
 from aria_tiny_lab.runs.loop import judge_workloads, load_reference
 from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.runs.quantised import add_original
+from aria_tiny_lab.runs.quantised import with_original
 from aria_tiny_lab.runs.setup import engine_for, set_up
 from aria_tiny_lab.runs.split import save_recording
 from aria_tiny_lab.runs.starts import Recording
@@ -51,15 +52,14 @@ def check_in(
         if report.verdict.is_fault:
             search = Search(setup, report, recording, judge)
             if find_trigger:
-                report.trigger = search.run()
-            report.notes += search.notes
+                report = replace(report, trigger=search.run())
+            report = report.adding(remarks=search.notes)
             played, about["verdict_at_tp_1"] = search.played, search.verdict_at_tp_1
         simplest = next(iter(recording.traces.values()))
         if not options.tiny:
-            add_original(report, reference(), options.original, simplest)
-        scope.add_scope(report, scope.account_of(setup, recording), about, simplest)
-        report.markdown = bug_report(report, setup.material, *played)
-    return report
+            report = with_original(report, reference(), options.original, simplest)
+        report = scope.with_scope(report, scope.account_of(setup, recording), about, simplest)
+        return replace(report, markdown=bug_report(report, setup.material, *played))
 
 
 def check(

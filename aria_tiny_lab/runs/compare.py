@@ -5,6 +5,7 @@ Two files need neither torch nor an HTTP library, so those are imported only whe
 
 import os
 import re
+from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def _compare_files(a: str, b: str, dtype: str | None, quantised: bool) -> Report
     reference = replies.load(a)
     report = compare_logprobs(reference, replies.load(b), dtype, quantised)
     if report.verdict.is_fault and not any(reply.holds_prompt or reply.prompt_ids for reply in reference):
-        report.notes.append("These replies do not hold their prompts. Make sure that both had the same ones.")
+        return report.adding(
+            remarks=["These replies do not hold their prompts. Make sure that both had the same ones."]
+        )
     return report
 
 
@@ -75,8 +78,8 @@ def compare(
         raise LabError("The text is empty.")
     if set(kinds) == {_Kind.FILE}:
         report = _compare_files(a, b, dtype, quantised)
-        report.provenance = provenance(_DEVICE, None, dtype, reference=a, candidate=b, quantised=quantised)
-        return report
+        about = provenance(_DEVICE, None, dtype, reference=a, candidate=b, quantised=quantised)
+        return replace(report, provenance=about)
 
     from aria_tiny_lab.runs import compare_live
 
@@ -89,5 +92,4 @@ def compare(
             dtype = dtype or "float32"
         report = compare_live.two_sides(reference, candidate, text and text.strip(), dtype, quantised)
         names = {"model": reference.model, "reference": reference.name, "candidate": candidate.name}
-    report.provenance = provenance(_DEVICE, dtype=dtype, quantised=quantised) | names
-    return report
+    return replace(report, provenance=provenance(_DEVICE, dtype=dtype, quantised=quantised) | names)

@@ -1,15 +1,18 @@
 """Compare sides that have to be run: first the tokens that they make of a prompt, then their logprobs."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from aria_tiny_lab.diagnosis.prompt import blame_prompt, token_difference
+from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.findings import doubt
+from aria_tiny_lab.diagnosis.prompt import PLACE, token_difference, with_prompt_fault
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.texts import PASSAGES
 from aria_tiny_lab.servers import replies
 from aria_tiny_lab.servers.client import Client
 from aria_tiny_lab.servers.live import Pair, PromptCheck, check_prompts, score_both
-from aria_tiny_lab.servers.logprobs import add_doubt, compare_logprobs
+from aria_tiny_lab.servers.logprobs import compare_logprobs
 from aria_tiny_lab.servers.server import Server
 from aria_tiny_lab.servers.side import Side
 from aria_tiny_lab.verdict import Verdict
@@ -43,7 +46,7 @@ def _judge(pairs: list[Pair], sides: list[Side], dtype: str | None, quantised: b
         if bits >= _QUANTISED_BELOW and dtype is None and report.verdict == Verdict.INCONCLUSIVE:
             in_float16 = compare_logprobs(reference, candidate, "float16", quantised)
             report = in_float16 if in_float16.verdict == Verdict.NOISE else report
-        report.notes.append(f"{side.name} lists weights of {bits:.1f} bits each.")
+        report = report.adding(remarks=[f"{side.name} lists weights of {bits:.1f} bits each."])
     return report
 
 
@@ -54,21 +57,24 @@ def _listed(prompts: list[str]) -> str:
     return "; ".join(prompts)
 
 
-def _add_prompts(report: Report, check: PromptCheck) -> None:
+def _with_prompts(report: Report, check: PromptCheck) -> Report:
+    remarks = []
     if check.same:
-        report.notes.append(f"Both sides make the same tokens of: {_listed(check.same)}.")
+        remarks.append(f"Both sides make the same tokens of: {_listed(check.same)}.")
     if check.same_length:
-        report.notes.append(f"Only the number of tokens is known, and is the same, for: {_listed(check.same_length)}.")
+        remarks.append(f"Only the number of tokens is known, and is the same, for: {_listed(check.same_length)}.")
     if check.unknown:
-        report.notes.append(f"Not compared, since a side does not give them: the tokens of {_listed(check.unknown)}.")
-    report.coverage.not_exercised.extend(f"the tokens of {what}" for what in check.same_length + check.unknown)
+        remarks.append(f"Not compared, since a side does not give them: the tokens of {_listed(check.unknown)}.")
+    unchecked = Coverage(not_exercised=[f"the tokens of {what}" for what in check.same_length + check.unknown])
+    report = replace(report, coverage=report.coverage + unchecked).adding(remarks=remarks)
     if check.doubts:
-        add_doubt(report, check.doubts[0])
-    if check.faults:
-        first_of_each_kind = {cause.kind: cause for cause in reversed(check.faults)}
-        cause = first_of_each_kind.get("doubled BOS", check.faults[0])
-        report.notes[:0] = [f"Also, {other.sentence}" for other in first_of_each_kind.values() if other is not cause]
-        blame_prompt(report, cause)
+        report = report.preceded_by(doubt("prompt", check.doubts[0]))
+    if not check.faults:
+        return report
+    first_of_each_kind = {fault.kind: fault for fault in reversed(check.faults)}
+    lead = first_of_each_kind.get("doubled BOS", check.faults[0])
+    others = [fault.at(PLACE) for fault in first_of_each_kind.values() if fault is not lead]
+    return with_prompt_fault(report, lead).adding(*others)
 
 
 def two_sides(reference: Side, candidate: Side, text: str | None, dtype: str | None, quantised: bool) -> Report:
@@ -79,14 +85,12 @@ def two_sides(reference: Side, candidate: Side, text: str | None, dtype: str | N
         ids = reference.random_ids(len(texts)) or candidate.random_ids(len(texts)) or ids
     try:
         pairs, notes = score_both(reference, candidate, list(texts.values()), ids)
-        report = _judge(pairs, [reference, candidate], dtype, quantised)
-        report.notes += notes
+        report = _judge(pairs, [reference, candidate], dtype, quantised).adding(remarks=notes)
     except LabError as error:
         if not check.faults:
             raise
-        report = Report(Verdict.INCONCLUSIVE, None, None, [f"No logprobs were compared. {error}"], [])
-    _add_prompts(report, check)
-    return report
+        report = Report(remarks=[f"No logprobs were compared. {error}"])
+    return _with_prompts(report, check)
 
 
 def file_and_model(
@@ -98,16 +102,14 @@ def file_and_model(
     replayed = [model.replay(reply) for reply in saved]
     sides = (saved, replayed) if file_is_first else (replayed, saved)
     report = compare_logprobs(*sides, dtype, quantised)
-    report.notes += [
-        *model.notes,
-        "It was given the replies' own tokens, so their prompts were checked only for a doubled BOS.",
-    ]
+    own_tokens = "It was given the replies' own tokens, so their prompts were checked only for a doubled BOS."
+    report = report.adding(remarks=[*model.notes, own_tokens])
     for sequence, reply in enumerate(saved):
         ids = model.ids_of(reply)
         right = model.with_one_bos(ids)
         expected, got = (ids, right) if file_is_first else (right, ids)
         if cause := token_difference(expected, got, model.names_of({*ids[:2], *right[:2]}), f"sequence {sequence}"):
-            blame_prompt(report, cause)
+            report = with_prompt_fault(report, cause)
             break
     names = (a, model.name) if file_is_first else (model.name, b)
     return report, {"model": model.name, "reference": names[0], "candidate": names[1]}

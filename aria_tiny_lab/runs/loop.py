@@ -6,10 +6,9 @@ The two halves are apart so that the ranks can go before the reference is loaded
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-import pandas as pd
-
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.diagnose import diagnose
+from aria_tiny_lab.diagnosis.findings import Finding, doubt
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.processes.run_config import RunConfig
@@ -32,28 +31,33 @@ def load_reference(config: RunConfig) -> Model:
     return config.checkpoint.load(config.dtype, attn_implementation="eager")
 
 
+def _did_not_happen(name: str) -> Finding:
+    return doubt("not exercised", f"The engine's own record does not show that the workload {name} happened.")
+
+
 def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool | Collection[str] = True) -> Report:
     """The gravest workload's report, with every workload's verdict, table and coverage.
 
     One that did not happen is inconclusive. Unless it is `required`, that leaves the whole verdict alone.
     """
     reports = {name: diagnose(reference, trace) for name, trace in traces.items()}
-    missed = [name for name in reports if name in RECIPES and not RECIPES[name].happened(reports[name].coverage)]
-    missed = [name for name in missed if reports[name].verdict == Verdict.NOISE]
-    lead = replace(max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict)))
-    for name in missed:
-        reports[name].verdict = Verdict.INCONCLUSIVE
-    if not lead.verdict.is_fault and any(required is True or name in (required or ()) for name in missed):
-        lead.verdict = Verdict.INCONCLUSIVE
+    clean = [name for name in reports if name in RECIPES and not reports[name].findings]
+    missed = {name: _did_not_happen(name) for name in clean if not RECIPES[name].happened(reports[name].coverage)}
+    lead = max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict))
+    reports |= {name: reports[name].adding(finding) for name, finding in missed.items()}
 
-    lead.workloads = [WorkloadVerdict(name, report.verdict, report.location) for name, report in reports.items()]
-    lead.coverage = sum((report.coverage for report in reports.values()), Coverage())
-    lead.coverage += Coverage(not_exercised=[f"the workload {name}" for name in missed])
-    lead.table = pd.concat([report.table.assign(workload=name) for name, report in reports.items()], ignore_index=True)
     verdicts = [f"{name}, {'not exercised' if name in missed else each.verdict}" for name, each in reports.items()]
-    lead.notes = [*lead.notes, f"Workloads: {'; '.join(verdicts)}."]
-    lead.notes += [f"The engine's own record does not show that the workload {name} happened." for name in missed]
-    return lead
+    lead = lead.adding(remarks=[f"Workloads: {'; '.join(verdicts)}."])
+    for name, finding in missed.items():
+        is_required = required is True or name in (required or ())
+        lead = lead.adding(finding) if is_required else lead.adding(remarks=[str(finding.sentence)])
+    coverage = sum((report.coverage for report in reports.values()), Coverage())
+    return replace(
+        lead,
+        workloads=[WorkloadVerdict(name, report.verdict, report.location) for name, report in reports.items()],
+        coverage=coverage + Coverage(not_exercised=[f"the workload {name}" for name in missed]),
+        rows=[row | {"workload": name} for name, report in reports.items() for row in report.rows],
+    )
 
 
 def lead_workload(report: Report) -> str:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from aria_tiny_lab.diagnosis.quantised import add_soundness, logprobs_of, weights_of
+from aria_tiny_lab.diagnosis.quantised import logprobs_of, weights_of, with_soundness
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.diagnosis.rounded_weights import judge_rounding
 from aria_tiny_lab.errors import LabError
@@ -45,14 +45,15 @@ def quantisation_notes(config: RunConfig) -> list[str]:
     return []
 
 
-def add_original(report: Report, reference: Model, original: str | Path | None, trace: Trace) -> None:
+def with_original(report: Report, reference: Model, original: str | Path | None, trace: Trace) -> Report:
     """Judge a quantised reference's own weights. Their cost is measured on the trace's tokens."""
     declared = marked_on(reference)
     if declared is None:
-        return
+        return report
     if original is None:
-        report.notes.append("Whether the weights are a sound rounding was not judged: that needs --original.")
-        return
+        unjudged = "Whether the weights are a sound rounding was not judged: that needs --original."
+        return report.adding(remarks=[unjudged])
     model = load_mapped(resolve(original), reference.dtype)
     soundness = judge_rounding(weights_of(model), weights_of(reference), declared)
-    add_soundness(report, soundness, (logprobs_of(model, trace), logprobs_of(reference, trace)), is_declared=True)
+    logprobs = logprobs_of(model, trace), logprobs_of(reference, trace)
+    return with_soundness(report, soundness, logprobs, is_declared=True)

@@ -1,9 +1,11 @@
 """What a check's report says of its own reach: what ran, what stood in, and what was never exercised."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.findings import Finding, doubt
 from aria_tiny_lab.diagnosis.inputs import cache_dtype
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
 from aria_tiny_lab.dtypes import dtype_name
@@ -16,7 +18,6 @@ from aria_tiny_lab.runs.setup import Setup
 from aria_tiny_lab.runs.starts import Recording, first_line
 from aria_tiny_lab.tracing.merge import ran_in
 from aria_tiny_lab.tracing.trace import Trace
-from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine import platforms
 
@@ -88,19 +89,22 @@ def _what_ran(about: dict, trace: Trace) -> list[str]:
     return notes
 
 
-def add_scope(report: Report, account: dict, about: dict, trace: Trace) -> None:
+def with_scope(report: Report, account: dict, about: dict, trace: Trace) -> Report:
     """A workload that crashed, or that was asked for and skipped, leaves a clean verdict in doubt."""
-    unjudged = [*account["crashed"], *(name for name in account["skipped"] if name in account["asked"])]
-    report.workloads += [WorkloadVerdict(name, Verdict.INCONCLUSIVE, None) for name in unjudged]
-    failures = [f"vLLM failed in the workload {name}: {reason}." for name, reason in account["crashed"].items()]
-    skips = [f"The workload {name} was skipped: {reason}." for name, reason in account["skipped"].items()]
-    if unjudged and not report.verdict.is_fault:
-        report.verdict = Verdict.INCONCLUSIVE
-        report.notes = [*failures, *skips, *report.notes]
-    else:
-        report.notes += [*failures, *skips]
+    unjudged: dict[str, Finding] = {}
+    remarks = []
+    for name, reason in account["crashed"].items():
+        unjudged[name] = doubt("crashed", f"vLLM failed in the workload {name}: {reason}.")
+    for name, reason in account["skipped"].items():
+        sentence = f"The workload {name} was skipped: {reason}."
+        if name in account["asked"]:
+            unjudged[name] = doubt("skipped", sentence)
+        else:
+            remarks.append(sentence)
+    workloads = [WorkloadVerdict(name, Report([finding]).verdict, None) for name, finding in unjudged.items()]
     left_out = [*account["not_exercised"], *_not_scheduled(report.coverage)]
-    report.coverage = Coverage(not_exercised=left_out) + report.coverage
-    report.notes += [*_what_ran(about, trace), f"Not exercised: {'; '.join(report.coverage.not_exercised)}."]
-    report.notes += account["notes"]
-    report.provenance = about
+    workloads_left_out = account["crashed"] | account["skipped"]
+    coverage = Coverage(not_exercised=left_out, workloads_left_out=workloads_left_out) + report.coverage
+    remarks += [*_what_ran(about, trace), f"Not exercised: {'; '.join(coverage.not_exercised)}.", *account["notes"]]
+    report = report.preceded_by(*unjudged.values()).adding(remarks=remarks)
+    return replace(report, coverage=coverage, provenance=about, workloads=[*report.workloads, *workloads])

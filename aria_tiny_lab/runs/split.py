@@ -4,9 +4,9 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from aria_tiny_lab.diagnosis.cause import Cause
 from aria_tiny_lab.diagnosis.diagnose import diagnose
-from aria_tiny_lab.diagnosis.given_text import Text, add_text_check, text_fault
+from aria_tiny_lab.diagnosis.findings import Finding
+from aria_tiny_lab.diagnosis.given_text import Text, text_fault, with_text_check
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import require_file_writable
@@ -16,7 +16,7 @@ from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.loop import judge_workloads
 from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.runs.quantised import add_original, require_original
+from aria_tiny_lab.runs.quantised import require_original, with_original
 from aria_tiny_lab.runs.setup import Setup, engine_for, set_up
 from aria_tiny_lab.runs.starts import Recording
 from aria_tiny_lab.tracing import rank_files
@@ -48,7 +48,7 @@ def record_to_file(options: Options, path: Path) -> Trace:
         return save_recording(setup, setup.record(), path)
 
 
-def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Cause | None:
+def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Finding | None:
     if "check" in (trace.run or {}):
         raise LabError("`aria-lab record` gives vLLM token ids, so this trace has no text to check. Use `compare`.")
     if checkpoint.tokenizer is None:
@@ -83,9 +83,7 @@ def diagnose_file(
         else:
             report, simplest = diagnose(reference, trace, quantised=quantised), trace
         if not is_tiny:
-            add_original(report, reference, original, simplest)
+            report = with_original(report, reference, original, simplest)
     if "check" in run:
-        scope.add_scope(report, run["check"], trace.provenance, trace)
-    if text:
-        add_text_check(report, fault)
-    return report
+        report = scope.with_scope(report, run["check"], trace.provenance, trace)
+    return with_text_check(report, fault) if text else report

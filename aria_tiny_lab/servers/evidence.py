@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aria_tiny_lab.diagnosis.cause import Cause, logic_bug, precision_defect
+from aria_tiny_lab.diagnosis.findings import Finding, logic_bug, precision_defect
 from aria_tiny_lab.servers.positions import Alignment
 from aria_tiny_lab.servers.stretches import least_likely
 
@@ -37,8 +37,8 @@ def nats(value: float, digits: int = 2) -> str:
     return "1 nat" if number == "1" else f"{number} nats"
 
 
-class Finding(NamedTuple):
-    cause: Cause
+class Blame(NamedTuple):
+    cause: Finding
     blamed: np.ndarray  # which positions
 
 
@@ -83,14 +83,14 @@ class Evidence:
         size = float(np.median(beyond))
         return size, f"{len(beyond)} of {len(self.errors)} positions differ, by about {nats(size)}"
 
-    def not_a_number(self) -> Finding | None:
+    def not_a_number(self) -> Blame | None:
         broken = np.isnan(self.errors)
         if not broken.any():
             return None
         sentence = f"logprobs are NaN at {broken.sum()} of {len(broken)} positions, as after an overflow."
-        return Finding(precision_defect("NaN", sentence, positions=int(broken.sum())), broken)
+        return Blame(precision_defect("NaN", sentence, positions=int(broken.sum())), broken)
 
-    def _most_positions(self) -> Finding | None:
+    def _most_positions(self) -> Blame | None:
         could_be_chance = self.is_short and self.in_16_bits and self.typical <= _GROSS
         if self.typical <= FAULT * self.step or could_be_chance:
             return None
@@ -98,42 +98,42 @@ class Evidence:
         if self.typical <= FAULT * self.widest_step:
             sentence = f"{self.in_nats}: too much for float16. Something is narrower, or slightly wrong."
             cause = precision_defect("too few bits", sentence, typical=self.typical)
-        return Finding(cause, self.errors > FAULT * self.step)
+        return Blame(cause, self.errors > FAULT * self.step)
 
-    def _confident_choice(self) -> Finding | None:
+    def _confident_choice(self) -> Blame | None:
         moved = self.column("gap_moved")
         overturned = self.column("sure") & (moved > max(CONFIDENT * self.step, _CONFIDENT_GAP))
         if not overturned.any():
             return None
         most = float(moved[overturned].max())
         sentence = f"a confident choice is overturned: the gap between two tokens moves by {nats(most)}."
-        return Finding(logic_bug("confident choice", sentence, gap_moved=most), overturned | self.stretch_if_impossible)
+        return Blame(logic_bug("confident choice", sentence, gap_moved=most), overturned | self.stretch_if_impossible)
 
     @property
     def stretch_if_impossible(self) -> np.ndarray:
         return self.large & self.stretch.chosen & (self.stretch.chance < IMPOSSIBLE)
 
-    def _some_positions(self) -> Finding | None:
+    def _some_positions(self) -> Blame | None:
         count = int(self.large.sum())
         sentence = f"{count} of {len(self.large)} positions differ by more than {nats(LARGE * self.step)}"
         stands_out = self.typical <= FLOAT32_NOISE and not self.in_16_bits and (self.large & self.column("sure")).any()
         if stands_out or (self.large.mean() > MANY_LARGE and not self.is_short):
-            return Finding(logic_bug("some positions", f"{sentence}.", positions=count), self.large)
+            return Blame(logic_bug("some positions", f"{sentence}.", positions=count), self.large)
         if self.stretch_if_impossible.any():
             sentence += ", and they lie together, as router flips do not."
-            return Finding(logic_bug("stretch", sentence, positions=count), self.stretch_if_impossible)
+            return Blame(logic_bug("stretch", sentence, positions=count), self.stretch_if_impossible)
         return None
 
-    def _some_tokens(self) -> Finding | None:
+    def _some_tokens(self) -> Blame | None:
         if not self.alignment.wrong_tokens:
             return None
         sequence, tokens = next(iter(self.alignment.wrong_tokens.items()))
         sentence = (
             f"{len(tokens)} tokens of the vocabulary, from {tokens[0]} to {tokens[-1]}, differ at most positions."
         )
-        return Finding(logic_bug("some tokens", sentence, tokens=len(tokens)), self.sequences >= sequence)
+        return Blame(logic_bug("some tokens", sentence, tokens=len(tokens)), self.sequences >= sequence)
 
-    def _too_much_for_float32(self) -> Finding | None:
+    def _too_much_for_float32(self) -> Blame | None:
         if not self._is_beyond_float32():
             return None
         size, in_words = self._in_float32_terms()
@@ -143,9 +143,9 @@ class Evidence:
             if self.alignment.dtype != "float32" or could_be_a_wide_head:
                 return None
             sentence += " Both arrays are float32 and lie on no 16-bit grid; if a model ran in 16 bits, give its dtype."
-        return Finding(precision_defect("too few bits", sentence, typical=size), self.errors > FLOAT32_NOISE)
+        return Blame(precision_defect("too few bits", sentence, typical=size), self.errors > FLOAT32_NOISE)
 
-    def fault(self) -> Finding | None:
+    def fault(self) -> Blame | None:
         tests = (self.not_a_number, self._most_positions, self._confident_choice, self._some_positions)
         tests_of_arrays = (self._some_tokens, self._too_much_for_float32)
         return next(filter(None, (test() for test in tests + tests_of_arrays)), None)

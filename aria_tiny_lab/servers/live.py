@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from aria_tiny_lab.diagnosis.cause import Cause
+from aria_tiny_lab.diagnosis.findings import Finding
 from aria_tiny_lab.diagnosis.prompt import Chat, token_difference
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.servers.pairing import length_doubt
@@ -28,7 +28,7 @@ _WORD_END = re.compile(r"\S(?=\s|$)")
 
 @dataclass
 class PromptCheck:
-    faults: list[Cause] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     same: list[str] = field(default_factory=list)  # the prompts of which both made the same tokens
     same_length: list[str] = field(default_factory=list)  # of which only the number of tokens is known, and the same

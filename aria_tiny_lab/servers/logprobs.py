@@ -9,12 +9,13 @@ import warnings
 from typing import TYPE_CHECKING
 
 from aria_tiny_lab.diagnosis.coverage import Coverage
-from aria_tiny_lab.diagnosis.prompt import blame_prompt
+from aria_tiny_lab.diagnosis.findings import doubt
+from aria_tiny_lab.diagnosis.prompt import with_prompt_fault
 from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.dtypes import known_dtype
 from aria_tiny_lab.servers import quantisation
 from aria_tiny_lab.servers.alignment import Outputs, align
-from aria_tiny_lab.servers.evidence import FAULT, FLOAT32_NOISE, LARGE, NOISE, Evidence, Finding, nats
+from aria_tiny_lab.servers.evidence import FAULT, FLOAT32_NOISE, LARGE, NOISE, Blame, Evidence, nats
 from aria_tiny_lab.servers.positions import Alignment
 from aria_tiny_lab.verdict import Verdict
 
@@ -22,13 +23,13 @@ if TYPE_CHECKING:
     import torch
 
 
-def _rows(evidence: Evidence, verdict: Verdict, finding: Finding | None) -> list[Row]:
+def _rows(evidence: Evidence, is_clean: bool, finding: Blame | None) -> list[Row]:
     rows = []
     for index, position in enumerate(evidence.alignment.positions):
         status = "noise"
         if finding and finding.blamed[index]:
             status = "fault"
-        elif verdict != Verdict.NOISE and position.error > NOISE * evidence.floor:
+        elif not is_clean and position.error > NOISE * evidence.floor:
             status = "doubtful"
         rows.append(
             vars(position) | {"floor": evidence.floor, "status": status, "place": position.place, "what": "logprobs"}
@@ -79,40 +80,33 @@ def _when_clean(evidence: Evidence) -> tuple[str, list[str]]:
 
 def _judge(alignment: Alignment, dtype: str | None, quantised: bool) -> Report:
     coverage = _coverage(alignment)
-    left_out = [f"Not compared in full: {what}." for what in coverage.dropped]
+    left_out = [doubt("not compared", f"Not compared in full: {what}.") for what in coverage.dropped]
     if not alignment.positions:
         advice = (
             "No position can be compared. Ask for the top 5 logprobs or more, or score the same text on both sides."
         )
-        return Report(Verdict.INCONCLUSIVE, None, None, [advice, *left_out], [], coverage=coverage)
+        return Report([doubt("nothing compared", advice), *left_out], coverage)
 
     evidence = Evidence(alignment, dtype)
     sequences = "1 sequence" if coverage.requests == 1 else f"{coverage.requests} sequences"
     notes = [f"Compared {coverage.comparisons} positions in {sequences}.", *_divergence(alignment)]
     finding = evidence.fault()
-    doubt = None if finding else evidence.doubt()
-    if quantised and (finding or doubt):
+    unsettled = None if finding else evidence.doubt()
+    if quantised and (finding or unsettled):
         finding = quantisation.fault_beyond(evidence)
-        doubt = quantisation.doubt(evidence)
+        unsettled = quantisation.doubt(evidence)
     if finding:
         cause, place = finding.cause, alignment.positions[finding.blamed.argmax()].place
-        notes += [*left_out, "Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can."]
+        notes.append("Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can.")
         if not quantised:
             notes.append(quantisation.reminder(evidence))
-        rows = _rows(evidence, cause.verdict, finding)
-        return Report(cause.verdict, place, cause.sentence, notes, rows, {}, place, cause.kind, cause.numbers, coverage)
-
-    verdict = Verdict.INCONCLUSIVE if doubt or left_out else Verdict.NOISE
-    reason, limits = (doubt, []) if doubt else _when_clean(evidence)
-    notes = [*left_out, reason[0].upper() + reason[1:], *notes, *limits]
-    return Report(verdict, None, None, notes, _rows(evidence, verdict, None), coverage=coverage)
-
-
-def add_doubt(report: Report, doubt: str) -> None:
-    """It leads the notes, and a clean verdict becomes inconclusive."""
-    report.notes.insert(0, doubt)
-    if report.verdict == Verdict.NOISE:
-        report.verdict = Verdict.INCONCLUSIVE
+        return Report([cause.at(place), *left_out], coverage, notes, _rows(evidence, False, finding))
+    if unsettled:
+        doubts = [*left_out, doubt("near the floor", unsettled[0].upper() + unsettled[1:])]
+        return Report(doubts, coverage, notes, _rows(evidence, False, None))
+    reason, limits = _when_clean(evidence)
+    notes = [reason[0].upper() + reason[1:], *notes, *limits]
+    return Report(left_out, coverage, notes, _rows(evidence, not left_out, None))
 
 
 def compare_logprobs(
@@ -120,12 +114,11 @@ def compare_logprobs(
 ) -> Report:
     alignment = align(reference, candidate)
     if alignment.prompt_fault:
-        report = Report(Verdict.LOGIC, None, None, ["No logprobs were compared, since their contexts differ."], [])
-        blame_prompt(report, alignment.prompt_fault)
-        return report
+        report = Report(remarks=["No logprobs were compared, since their contexts differ."])
+        return with_prompt_fault(report, alignment.prompt_fault)
     report = _judge(alignment, known_dtype(dtype) if dtype else None, quantised)
     if alignment.prompt_doubt:
-        add_doubt(report, alignment.prompt_doubt)
+        return report.preceded_by(doubt("prompt", alignment.prompt_doubt))
     return report
 
 

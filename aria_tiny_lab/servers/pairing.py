@@ -2,7 +2,7 @@
 
 import re
 
-from aria_tiny_lab.diagnosis.cause import Cause
+from aria_tiny_lab.diagnosis.findings import Finding
 from aria_tiny_lab.diagnosis.prompt import BOS_KINDS, token_difference
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers.replies import UNKNOWN, Reply, Token
@@ -74,7 +74,7 @@ def _without_unknowns(a: list[Token], b: list[Token]) -> tuple[list[Token], list
     return [first, *a[1:]], [first, *b[1:]]
 
 
-def prompt_fault(a: Reply, b: Reply, sequence: int) -> Cause | None:
+def prompt_fault(a: Reply, b: Reply, sequence: int) -> Finding | None:
     """A BOS more or fewer is a server's doing. Any other difference may lie in the requests, and is an error."""
     expected: list[Token]
     got: list[Token]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from aria_tiny_lab.diagnosis.cause import Cause
+from aria_tiny_lab.diagnosis.findings import Finding
 from aria_tiny_lab.servers.replies import Known, Token
 
 _GRIDS = 2.0 ** np.arange(0, -13, -1)  # the steps that 16-bit logits can have, coarsest first
@@ -43,7 +43,7 @@ class Alignment:
     left_out: Counter[str] = field(default_factory=Counter)  # how many of those, for each reason
     # What only replies can show:
     names: dict[Token, str] = field(default_factory=dict)  # the text of token ids
-    prompt_fault: Cause | None = None
+    prompt_fault: Finding | None = None
     prompt_doubt: str | None = None
     # What only arrays can show:
     dtype: str | None = None  # the narrowest that holds one side's values

@@ -5,8 +5,8 @@ So the typical position's error becomes the yardstick. What stands out from it, 
 
 import numpy as np
 
-from aria_tiny_lab.diagnosis.cause import logic_bug
-from aria_tiny_lab.servers.evidence import IMPOSSIBLE, LARGE, Evidence, Finding, nats
+from aria_tiny_lab.diagnosis.findings import logic_bug
+from aria_tiny_lab.servers.evidence import IMPOSSIBLE, LARGE, Blame, Evidence, nats
 from aria_tiny_lab.servers.stretches import least_likely
 
 _UNRELATED = 3  # nats at the typical position; llama.cpp's Q4_0 of a 135M model gives about 1
@@ -14,25 +14,25 @@ _FEW_AGREE = 0.2  # of the first choices
 _MOSTLY = 0.5  # of the positions
 
 
-def _unrelated(evidence: Evidence) -> Finding | None:
+def _unrelated(evidence: Evidence) -> Blame | None:
     agreeing = np.mean([each.reference_top == each.candidate_top for each in evidence.alignment.positions])
     if evidence.typical <= _UNRELATED or agreeing >= _FEW_AGREE or evidence.is_short:
         return None
     sentence = f"{evidence.in_nats}, and {agreeing:.0%} of the first choices agree. No usable quantisation does that."
-    return Finding(logic_bug("most positions", sentence, typical=evidence.typical), evidence.errors > _UNRELATED)
+    return Blame(logic_bug("most positions", sentence, typical=evidence.typical), evidence.errors > _UNRELATED)
 
 
-def _rescaled(evidence: Evidence) -> Finding | None:
+def _rescaled(evidence: Evidence) -> Blame | None:
     rescaled = evidence.column("is_rescaled") & (evidence.errors > evidence.step)
     if rescaled.mean() <= _MOSTLY or evidence.is_short:
         return None
     sentence = (
         f"{evidence.in_nats}, and the logits are a multiple of the reference's, which quantisation does not give."
     )
-    return Finding(logic_bug("most positions", sentence, typical=evidence.typical), rescaled)
+    return Blame(logic_bug("most positions", sentence, typical=evidence.typical), rescaled)
 
 
-def _stretch(evidence: Evidence) -> Finding | None:
+def _stretch(evidence: Evidence) -> Blame | None:
     limit = LARGE * max(evidence.typical, evidence.step)
     large = evidence.errors > limit
     stretch = least_likely(large, evidence.sequences, evidence.column("position"))
@@ -43,10 +43,10 @@ def _stretch(evidence: Evidence) -> Finding | None:
         f"{count} of {len(large)} positions differ by more than {nats(limit)}, and they lie together. "
         f"Quantisation does not do that: {evidence.in_nats}."
     )
-    return Finding(logic_bug("stretch", sentence, positions=count), large & stretch.chosen)
+    return Blame(logic_bug("stretch", sentence, positions=count), large & stretch.chosen)
 
 
-def fault_beyond(evidence: Evidence) -> Finding | None:
+def fault_beyond(evidence: Evidence) -> Blame | None:
     """A fault that quantised weights cannot explain."""
     return evidence.not_a_number() or _unrelated(evidence) or _rescaled(evidence) or _stretch(evidence)
 

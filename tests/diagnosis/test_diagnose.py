@@ -4,7 +4,8 @@ import pytest
 import torch
 from support import small_model
 
-from aria_tiny_lab import Report, Verdict, diagnose, record
+from aria_tiny_lab import Report, diagnose, record
+from aria_tiny_lab.diagnosis.findings import UNEXPLAINED
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
 from aria_tiny_lab.models.prompts import random_tokens
 
@@ -80,8 +81,8 @@ def test_the_reference_is_left_as_it_was_found():
 
 
 def test_a_report_draws_itself_and_keeps_text_as_text():
-    table = diagnose(small_model(), record(small_model(), IDS)).table
-    report = Report(Verdict.LOGIC, "<script>$x^$\x1b", None, [], table)
+    rows = diagnose(small_model(), record(small_model(), IDS)).rows
+    report = Report([UNEXPLAINED.at("<script>$x^$\x1b")], rows=rows)
     assert "<script>" not in report._repr_html_() and "<img" in report._repr_html_() and "\x1b" not in str(report)
 
 

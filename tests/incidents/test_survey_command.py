@@ -5,6 +5,8 @@ import psutil
 import pytest
 
 from aria_tiny_lab.cli import run
+from aria_tiny_lab.diagnosis.coverage import Coverage
+from aria_tiny_lab.diagnosis.findings import UNEXPLAINED
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.incidents.survey import census, fixes
@@ -59,7 +61,8 @@ def test_every_recorded_fault_has_someone_to_blame(name):
 
 def report(verdict=Verdict.NOISE, vllm_class=OWN):
     workloads = [WorkloadVerdict("single", verdict, None)]
-    return Report(verdict, None, None, [], [], {"vllm_class": vllm_class}, workloads=workloads)
+    findings = {Verdict.NOISE: [], Verdict.LOGIC: [UNEXPLAINED]}[verdict]
+    return Report(findings, Coverage(comparisons=1), provenance={"vllm_class": vllm_class}, workloads=workloads)
 
 
 def raising(error):

@@ -29,7 +29,7 @@ from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine.engine import LiveVllm, VllmEngine
 
 _PRELOAD = (f"{__package__}.preload",)
-_LEFT_OUT = re.compile(r"(?:The workload (\w+) was skipped|vLLM failed in the workload (\w+)): (.*)\.$")
+
 _RANK = re.compile(r"Rank \d+ failed: ")
 _FOLDERS = re.compile(r"(?<![\w.:/])(/[\w.+-]+)+/")
 
@@ -70,7 +70,6 @@ def _portable(reason: str) -> str:
 
 
 def _summary(report: Report) -> Row:
-    left_out = [match for match in map(_LEFT_OUT.match, report.notes) if match]
     faults = report.table[report.table["status"] == "fault"] if len(report.table) else report.table
     vllm_class = report.provenance["vllm_class"]
     return {
@@ -78,11 +77,11 @@ def _summary(report: Report) -> Row:
         "location": report.site,
         "cause": report.cause,
         "error": float(faults["error"].iloc[0]) if len(faults) else None,
-        "reason": _portable(report.notes[0]) if report.verdict == Verdict.INCONCLUSIVE else None,
+        "reason": _portable(str(report.doubt.sentence)) if report.doubt else None,
         "vllm_class": vllm_class,
         "transformers_backend": is_fallback(vllm_class),
         "workloads": {each.name: str(each.verdict) for each in report.workloads},
-        "left_out": {match[1] or match[2]: _portable(match[3]) for match in left_out},
+        "left_out": {name: _portable(why) for name, why in report.coverage.workloads_left_out.items()},
     }
 
 
