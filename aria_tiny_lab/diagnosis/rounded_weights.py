@@ -121,7 +121,7 @@ class _Judge:
             return replace(cause, sentence=f"{cause.sentence} {size}, and on no grid.")
         grid, misfit = rounded
         sentence = f"{cause.sentence} {size}, where {grid} gives {misfit.expected:.2%}."
-        return replace(cause, sentence=sentence, numbers=cause.numbers | {"error_ratio": misfit.ratio})
+        return replace(cause, sentence=sentence, numbers={**cause.numbers, "error_ratio": misfit.ratio})
 
 
 def _paired(original: Weights, own: Weights) -> Weights:
