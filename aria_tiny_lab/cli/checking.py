@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from aria_tiny_lab.cli.judging import STATUS, result_of
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.cli.parser import given_prompt
+from aria_tiny_lab.cli.prompt_files import read_prompts
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.vllm_engine.arguments import require_usable
@@ -66,7 +66,7 @@ def record(given: Namespace) -> Result:
 
 
 def diagnose(given: Namespace) -> Result:
-    prompts = list(map(given_prompt, given.text or ()))
+    prompts = read_prompts(given.text or ())
     from aria_tiny_lab.runs.split import diagnose_file
 
     report = diagnose_file(given.model, given.trace, given.original, given.quantised, prompts)

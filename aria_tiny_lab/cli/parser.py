@@ -37,18 +37,6 @@ def given_text(options: argparse.Namespace) -> str | None:
     return read_text(options.text, _TEXT_BYTES) if options.text else None
 
 
-def given_prompt(path: Path) -> str | list[dict[str, str]]:
-    """A text, without the line ending that editors add, or from a .json file the messages of a chat."""
-    text = read_text(path, _TEXT_BYTES)
-    if path.suffix.lower() != ".json":
-        return text.removesuffix("\n")
-    try:
-        chat = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LabError(f"{path} is not JSON: {error}.") from error
-    return chat.get("messages", []) if isinstance(chat, dict) else chat
-
-
 def _add_engine_options(add: Callable[..., object]) -> None:
     add("--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU")
     about = "an argument for vLLM, its value as JSON or text; repeatable"
@@ -144,7 +132,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("trace", type=Path, metavar="TRACE", help="the file that `record` wrote")
     add("--original", metavar="MODEL", help=_ORIGINAL)
     add("--quantised", action="store_true", help="the trace is of MODEL with its weights quantised on purpose")
-    about = "the prompt that was asked, or a chat in a .json file, to check the trace's tokens; one for each sequence"
+    about = "the prompt that was asked, or chats in a .json or .jsonl file, to check the trace's tokens; repeatable"
     add("--text", type=Path, action="append", metavar="FILE", help=about)
 
     add = command("compare", "judging", "judge two servers, models or files of replies by their outputs")

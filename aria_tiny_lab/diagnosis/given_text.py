@@ -1,28 +1,32 @@
 """Hold a trace's tokens to the text that they are said to come from."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, cast
 
 from jinja2 import TemplateError
 
 from aria_tiny_lab.diagnosis.findings import Finding
-from aria_tiny_lab.diagnosis.prompt import Chat, Token, token_difference, tokens_of, with_prompt_fault
+from aria_tiny_lab.diagnosis.prompt import (
+    Chat,
+    SavedText,
+    Token,
+    is_chat,
+    token_difference,
+    tokens_of,
+    with_prompt_fault,
+)
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.tracing.trace import Trace
 
 Text = str | Chat | Sequence[str | Chat]  # one prompt, or one for each of a trace's requests
-
-
-def _is_chat(prompt: object) -> bool:
-    if not isinstance(prompt, list | tuple) or not prompt:
-        return False
-    return all(isinstance(message, dict) and "role" in message for message in prompt)
+_LINE_ENDING = re.compile(r"\r\n|\r|\n")
 
 
 def _prompts(text: Text, requests: int) -> list[str | Chat]:
-    prompts = list(text) if isinstance(text, list | tuple) and not _is_chat(text) else [text]
-    if not all(isinstance(prompt, str) or _is_chat(prompt) for prompt in prompts):
+    prompts = list(text) if isinstance(text, list | tuple) and not is_chat(text) else [text]
+    if not all(isinstance(prompt, str) or is_chat(prompt) for prompt in prompts):
         raise LabError('Give the text as a string, or as a chat: a list of messages with a "role" and a "content".')
     if len(prompts) != requests:
         raise LabError(
@@ -38,18 +42,31 @@ def _recorded(trace: Trace, sequence: int) -> list[int]:
     return trace.input_ids[sequence, :length][is_token].tolist()
 
 
+def _with_line_endings_of(recorded: str, saved: SavedText) -> str:
+    """A file cannot say which line endings the prompt had, or whether its last one is the editor's. The trace can."""
+    endings = _LINE_ENDING.findall(recorded)
+    without_the_last = saved.removesuffix("\n")
+    for text in (saved, without_the_last):
+        lines = text.split("\n")
+        if len(lines) == len(endings) + 1:
+            return "".join(line + ending for line, ending in zip(lines, [*endings, ""], strict=True))
+    return without_the_last
+
+
 def text_fault(trace: Trace, text: Text, tokenizer: Any) -> Finding | None:
     """The first difference between the trace's prompts and what the reference's tokenizer makes of the text."""
     if tokenizer is None:
         raise LabError("To check the text, give the reference's tokenizer too.")
     for sequence, prompt in enumerate(_prompts(text, len(trace.requests))):
+        got = _recorded(trace, sequence)
+        if isinstance(prompt, SavedText):
+            prompt = _with_line_endings_of(tokenizer.decode(got), prompt)
         try:
             expected = tokens_of(tokenizer, prompt)
         except (TemplateError, TypeError, ValueError) as error:
             raise LabError(f"The tokenizer cannot read sequence {sequence}'s text: {one_line(error)}") from error
-        got = _recorded(trace, sequence)
         names: dict[Token, str] = {token: tokenizer.decode([token]) for token in {*expected, *got}}
-        if cause := token_difference(expected, got, names, f"sequence {sequence}", _is_chat(prompt)):
+        if cause := token_difference(expected, got, names, f"sequence {sequence}", is_chat(prompt)):
             return cause
     return None
 

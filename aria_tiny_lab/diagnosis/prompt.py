@@ -18,6 +18,16 @@ SPECIAL = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")  # how tokenizers spell their s
 _SHOWN = 8  # tokens, of a longer stretch
 
 
+class SavedText(str):
+    """A prompt from a text file, where an editor may have changed the line endings and added a last one."""
+
+
+def is_chat(prompt: object) -> bool:
+    if not isinstance(prompt, list | tuple) or not prompt:
+        return False
+    return all(isinstance(message, dict) and "role" in message for message in prompt)
+
+
 def tokens_of(tokenizer: Any, prompt: str | Chat) -> list[int]:
     """What a transformers tokenizer makes of a text, or of a chat that awaits its answer."""
     if isinstance(prompt, str):
@@ -69,13 +79,13 @@ def _at_the_start(at: int, lost: list[Token], added: list[Token], first: Token, 
 
 
 def token_difference(
-    expected: Sequence[Token], got: Sequence[Token], names: Names, what: str, is_chat: bool = False
+    expected: Sequence[Token], got: Sequence[Token], names: Names, what: str, of_a_chat: bool = False
 ) -> Finding | None:
     """None if they are the same. `what` names the prompt, as in "the text"."""
     if list(expected) == list(got):
         return None
     at, lost, added = _first_change(list(expected), list(got))
-    kind = "chat template" if is_chat else "tokens"
+    kind = "chat template" if of_a_chat else "tokens"
     if expected and (at_the_start := _at_the_start(at, lost, added, expected[0], names)):
         kind, change = at_the_start
     elif lost and added:

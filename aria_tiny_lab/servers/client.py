@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import re
-import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -16,7 +15,8 @@ import httpx
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.servers.documents import MAX_BYTES, Json, documents, is_error
 
-OWN_KEY, AMBIENT_KEY = "ARIA_LAB_API_KEY", "OPENAI_API_KEY"
+OWN_KEY, OPENAI_KEY = "ARIA_LAB_API_KEY", "OPENAI_API_KEY"
+_OPENAI_HOST = "api.openai.com"
 ATTEMPTS = 3
 _BACK_OFF_SECONDS = 0.5  # for each attempt so far
 _BAD_REQUEST = (400, 422)
@@ -62,11 +62,19 @@ def _is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def _key_variable(side: str) -> str:
-    """An empty ARIA_LAB_API_KEY means that no key is sent."""
-    if os.environ.get(f"{OWN_KEY}_{side}", "").strip():
-        return f"{OWN_KEY}_{side}"
-    return OWN_KEY if OWN_KEY in os.environ else AMBIENT_KEY
+def _is_openai(url: httpx.URL) -> bool:
+    """Whether this is OpenAI's own API over HTTPS. Its regional hosts, such as eu.api.openai.com, count too."""
+    is_its_host = url.host == _OPENAI_HOST or url.host.endswith(f".{_OPENAI_HOST}")
+    return is_its_host and url.scheme == "https" and url.port is None  # httpx gives None for the default port
+
+
+def _key_for(url: httpx.URL, side: str) -> str:
+    """Many shells hold OPENAI_API_KEY for other programs, so no other server gets it. An empty key is not sent."""
+    if key := os.environ.get(f"{OWN_KEY}_{side}", "").strip():
+        return key
+    if OWN_KEY in os.environ:
+        return os.environ[OWN_KEY].strip()
+    return os.environ.get(OPENAI_KEY, "").strip() if _is_openai(url) else ""
 
 
 def _api_paths(path: str) -> list[str]:
@@ -91,12 +99,9 @@ class Client:
         self._trusts_environment = not _is_loopback(url.host)  # for its proxy and certificates
         self._tls = httpx.create_ssl_context(trust_env=self._trusts_environment)  # slow to make, so it is made once
         self.name = f"{url.scheme}://{url.netloc.decode()}{self._root}"  # with no password or query
-        self.key = os.environ.get(_key_variable(side), "").strip()
+        self.key = _key_for(url, side)
         if not (self.key.isascii() and self.key.isprintable()):
             raise LabError("The API key in the environment holds characters that a header cannot carry.")
-        if self.key and _key_variable(side) == AMBIENT_KEY and not _is_loopback(url.host):
-            how = ", over plain HTTP" if url.scheme == "http" else ""
-            print(f"{AMBIENT_KEY} is sent to {self.name}{how}. Set {OWN_KEY} empty to send no key.", file=sys.stderr)
         self.about: Json = {}  # the model's entry in the server's list
         self.model = model or self._only_model()
 
@@ -122,7 +127,11 @@ class Client:
 
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         with httpx.Client(
-            headers=headers, timeout=self.timeout, verify=self._tls, trust_env=self._trusts_environment
+            headers=headers,
+            timeout=self.timeout,
+            verify=self._tls,
+            trust_env=self._trusts_environment,
+            follow_redirects=False,  # so the key and the text go only to the address that was given
         ) as http:
             threading.Thread(target=exchange, daemon=True).start()
             return answer.result(self.timeout)
@@ -157,7 +166,10 @@ class Client:
             if status == 200:
                 return self._read(text)
             if status in _NEEDS_A_KEY:
-                raise Refused(f"{self.name} refused the request (HTTP {status}). Set {OWN_KEY} to its API key.", status)
+                advice = f"Set {OWN_KEY} to its API key. {OPENAI_KEY} is sent only to https://{_OPENAI_HOST}."
+                raise Refused(f"{self.name} refused the request (HTTP {status}). {advice}", status)
+            if httpx.codes.is_redirect(status):
+                raise Refused(f"{self.name} redirects the request (HTTP {status}). Give the final address.", status)
             problem = f"answered HTTP {status}: {self.quoted(text)}"
             if status not in _BUSY:
                 raise Refused(f"{self.name} {problem}", status)

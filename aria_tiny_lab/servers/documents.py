@@ -28,8 +28,7 @@ def is_error(body: Json) -> bool:
     return bool(body.get("error")) or "error" in (body.get("object"), body.get("type"))
 
 
-def documents(text: str, source: str) -> Iterator[Json]:
-    """Each JSON value in `text`. A list counts as its items."""
+def json_values(text: str, source: str) -> Iterator[Json]:
     decoder = json.JSONDecoder()
     at = 0
     while at < len(text):
@@ -45,4 +44,10 @@ def documents(text: str, source: str) -> Iterator[Json]:
             raise LabError(f"{source} is nested more deeply than any reply is.") from None
         except ValueError as error:
             raise LabError(f"{source} is not JSON, JSON Lines or a stream of events: {error}.") from error
+        yield value
+
+
+def documents(text: str, source: str) -> Iterator[Json]:
+    """Each JSON value in `text`. A list counts as its items."""
+    for value in json_values(text, source):
         yield from value if isinstance(value, list) else [value]

@@ -7,6 +7,8 @@ from support import WORDS, small_model, word_tokenizer
 
 from aria_tiny_lab import LabError, diagnose, record
 from aria_tiny_lab.cli import run
+from aria_tiny_lab.cli.prompt_files import read_prompts
+from aria_tiny_lab.diagnosis.given_text import text_fault
 from aria_tiny_lab.diagnosis.prompt import token_difference, tokens_of
 
 TEXT = " ".join(["<s>", *WORDS[:12]])
@@ -77,3 +79,70 @@ def test_the_command_reads_a_text_or_a_chat(model, tokenizer, tmp_path, capsys):
     out, err = capsys.readouterr()
     assert statuses == [0, 1, 2, 2]
     assert "logic bug at prompt" in out and "a list of messages" in err and "is not JSON" in err
+
+
+class Characters:
+    """A tokenizer with a token for each character, so that every line ending counts."""
+
+    def __call__(self, text, verbose):
+        return {"input_ids": list(text.encode())}
+
+    def decode(self, ids):
+        return bytes(ids).decode()
+
+
+@pytest.mark.parametrize(
+    ("asked", "saved", "is_blamed"),
+    [
+        ("one\ntwo", "one\ntwo\n", False),
+        ("one\ntwo", "one\r\ntwo\r\n", False),
+        ("one\ntwo\n", "one\ntwo\n", False),
+        ("one\ntwo\n", "one\ntwo\n\n", False),
+        ("one\r\ntwo", "one\r\ntwo", False),
+        ("one\r\ntwo\r\n", "one\r\ntwo\r\n", False),
+        ("one\r\ntwo\nthree\r", "one\r\ntwo\nthree\r", False),
+        ("one\ntwo\n", "one\ntwo", True),
+        ("one\ntwo", "one\ntwo\n\n", True),
+        ("one\ntwo", "one two\n", True),
+        ("one two", "one\ntwo", True),
+    ],
+)
+def test_a_files_line_endings_are_not_blamed_and_a_lost_line_is(model, tmp_path, asked, saved, is_blamed):
+    (tmp_path / "prompt.txt").write_bytes(saved.encode())
+    trace = record(model, [list(asked.encode())])
+    assert bool(text_fault(trace, read_prompts([tmp_path / "prompt.txt"]), Characters())) == is_blamed
+
+
+def test_a_string_in_python_is_taken_exactly(model):
+    assert text_fault(record(model, [list(b"one")]), "one\n", Characters()).kind == "tokens"
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "prompts"),
+    [
+        ("chat.json", [CHAT], [CHAT]),
+        ("chat.JSONL", [CHAT[0], CHAT[0]], [CHAT * 2]),
+        ("chats.jsonl", [{"messages": CHAT}, CHAT], [CHAT, CHAT]),
+        ("request.json", [{"prompt": "one\n", "max_tokens": 1}], ["one\n"]),
+        ("numbers.txt", [[1, 2]], ["[1, 2]"]),
+    ],
+)
+def test_json_files_give_their_prompts(tmp_path, name, values, prompts):
+    (tmp_path / name).write_text("\r\n".join(map(json.dumps, values)), "utf-16")
+    assert read_prompts([tmp_path / name]) == prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("empty.txt", "", "is empty"),
+        ("blank.jsonl", " \r\n", "is empty"),
+        ("none.json", '{"messages": []}', "holds no prompt"),
+        ("tools.json", json.dumps({"messages": CHAT, "tools": [{}]}), 'has "tools"'),
+        ("chat.txt", json.dumps(CHAT), "Give it the suffix .json"),
+    ],
+)
+def test_a_file_with_no_clear_prompt_is_refused_with_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(LabError, match=message):
+        read_prompts([tmp_path / name])

@@ -5,6 +5,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
+import httpx
 import pytest
 
 from aria_tiny_lab import LabError
@@ -137,23 +138,53 @@ def test_headers_that_drip_do_not_outlast_the_timeout():
     assert len(sent) < 1000
 
 
+@pytest.fixture
+def sent(monkeypatch):
+    """Every request goes to a mock transport, and is kept in this list. /moved answers with a redirect."""
+    requests = []
+
+    def answer(request):
+        requests.append(request)
+        if request.url.path.startswith("/moved"):
+            return httpx.Response(307, headers={"Location": "https://server.invalid/v1/models"})
+        return httpx.Response(200, json={"data": [{"id": "mock"}]})
+
+    real_client = httpx.Client
+    mocked = {"transport": httpx.MockTransport(answer), "trust_env": False}
+    monkeypatch.setattr(httpx, "Client", lambda **options: real_client(**options | mocked))
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-ambient")
+    for name in ("ARIA_LAB_API_KEY", "ARIA_LAB_API_KEY_A"):
+        monkeypatch.delenv(name, raising=False)
+    return requests
+
+
 @pytest.mark.parametrize(
-    ("host", "own_key", "key", "is_announced"),
+    ("address", "is_sent"),
     [
-        ("server.invalid", None, "sk-ambient", True),
-        ("127.0.0.1", None, "sk-ambient", False),
-        ("server.invalid", "", "", False),
+        ("https://api.openai.com/v1", True),
+        ("https://API.OpenAI.com:443", True),
+        ("https://eu.api.openai.com/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com:8443/v1", False),
+        ("https://api.openai.com.server.invalid/v1", False),
+        ("https://server.invalid/api.openai.com", False),
+        ("http://127.0.0.1:8000", False),
     ],
 )
-def test_an_ambient_key_is_announced_before_it_leaves_the_machine(
-    monkeypatch, capsys, host, own_key, key, is_announced
-):
-    """With the model named, making a client sends nothing."""
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-ambient")
-    monkeypatch.delenv("ARIA_LAB_API_KEY", raising=False)
-    if own_key is not None:
-        monkeypatch.setenv("ARIA_LAB_API_KEY", own_key)
-    assert Client(f"http://{host}:8000", "A", model="named").key == key
-    said = capsys.readouterr().err
-    assert ("OPENAI_API_KEY is sent to http://server.invalid:8000, over plain HTTP" in said) == is_announced
-    assert "sk-" not in said
+def test_openais_key_goes_only_to_openai_over_https(sent, address, is_sent):
+    Client(address, "A")
+    assert [request.headers.get("Authorization") for request in sent] == ["Bearer sk-ambient" if is_sent else None]
+
+
+@pytest.mark.parametrize(("own_key", "header"), [("sk-own", "Bearer sk-own"), ("", None)])
+@pytest.mark.parametrize("address", ["https://api.openai.com", "http://server.invalid"])
+def test_the_labs_own_key_goes_to_any_server(sent, monkeypatch, address, own_key, header):
+    monkeypatch.setenv("ARIA_LAB_API_KEY", own_key)
+    Client(address, "A")
+    assert sent[0].headers.get("Authorization") == header
+
+
+def test_a_redirect_is_not_followed(sent):
+    with pytest.raises(LabError, match="redirects the request"):
+        Client("https://api.openai.com/moved/v1", "A")
+    assert [request.url.host for request in sent] == ["api.openai.com"]
