@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.cli.parser import given_text
+from aria_tiny_lab.cli.prompt_files import read_prompts
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import positive_seconds
 from aria_tiny_lab.verdict import Verdict
@@ -38,6 +38,8 @@ def compare(options: Namespace) -> Result:
     from aria_tiny_lab.runs.compare import compare
 
     timeout = positive_seconds(options.timeout, "--timeout")
-    text = given_text(options)
-    report = compare(options.a, options.b, text, options.model, options.dtype, timeout, quantised=options.quantised)
+    text = read_prompts([options.text]) if options.text else None
+    report = compare(
+        options.a, options.b, text, options.model, options.dtype, timeout, quantised=options.quantised, moe=options.moe
+    )
     return result_of(report, bool(options.out))

@@ -138,7 +138,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("compare", "judging", "judge two servers, models or files of replies by their outputs")
     add("a", metavar="A", help="the reference: http://host:port, a model, or a file of saved replies")
     add("b", metavar="B", help="the candidate, likewise")
-    add("--text", type=Path, metavar="FILE", help="the text to score (default: eight built-in passages)")
+    about = "the text to score, or chats in a .json or .jsonl file (default: eight built-in passages)"
+    add("--text", type=Path, metavar="FILE", help=about)
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
     add(
         "--dtype",
@@ -146,5 +147,6 @@ def build_parser() -> argparse.ArgumentParser:
         help="the narrower side's dtype, if known; float32 and float16 make the test sharper",
     )
     add("--quantised", action="store_true", help="one side has quantised weights, so its errors may be larger")
+    add("--moe", action="store_true", help="the model has routers, so a few scattered positions may change experts")
     add("--timeout", default="60", metavar="S", help="servers: seconds for each request (default: 60)")
     return parser

@@ -1,8 +1,7 @@
 """Hold a trace's tokens to the text that they are said to come from."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -11,28 +10,27 @@ from aria_tiny_lab.diagnosis.prompt import (
     Chat,
     SavedText,
     Token,
+    as_prompts,
     is_chat,
     token_difference,
     tokens_of,
     with_prompt_fault,
 )
+from aria_tiny_lab.diagnosis.prompt import Text as Text
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.tracing.trace import Trace
 
-Text = str | Chat | Sequence[str | Chat]  # one prompt, or one for each of a trace's requests
 _LINE_ENDING = re.compile(r"\r\n|\r|\n")
 
 
 def _prompts(text: Text, requests: int) -> list[str | Chat]:
-    prompts = list(text) if isinstance(text, list | tuple) and not is_chat(text) else [text]
-    if not all(isinstance(prompt, str) or is_chat(prompt) for prompt in prompts):
-        raise LabError('Give the text as a string, or as a chat: a list of messages with a "role" and a "content".')
+    prompts = as_prompts(text)
     if len(prompts) != requests:
         raise LabError(
             f"Give a text for each of the trace's sequences: it has {requests}, and you gave {len(prompts)}."
         )
-    return cast(list[str | Chat], prompts)
+    return prompts
 
 
 def _recorded(trace: Trace, sequence: int) -> list[int]:

@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from difflib import SequenceMatcher
-from typing import Any
+from typing import Any, cast
 
 from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.diagnosis.report import Report
+from aria_tiny_lab.errors import LabError
 
 Token = int | str  # its id, or its text
 Chat = list[dict[str, str]]
+Text = str | Chat | Sequence[str | Chat]  # one prompt, or several
 Names = Mapping[Token, str]  # the text of ids, where it is known
 PLACE = "prompt"
 BOS_KINDS = ("doubled BOS", "added BOS", "missing BOS")
@@ -26,6 +28,13 @@ def is_chat(prompt: object) -> bool:
     if not isinstance(prompt, list | tuple) or not prompt:
         return False
     return all(isinstance(message, dict) and "role" in message for message in prompt)
+
+
+def as_prompts(text: Text) -> list[str | Chat]:
+    prompts = list(text) if isinstance(text, list | tuple) and not is_chat(text) else [text]
+    if not all(isinstance(prompt, str) or is_chat(prompt) for prompt in prompts):
+        raise LabError('Give the text as a string, or as a chat: a list of messages with a "role" and a "content".')
+    return cast(list[str | Chat], prompts)
 
 
 def tokens_of(tokenizer: Any, prompt: str | Chat) -> list[int]:

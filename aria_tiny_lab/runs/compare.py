@@ -9,6 +9,7 @@ from dataclasses import replace
 from enum import Enum
 from pathlib import Path
 
+from aria_tiny_lab.diagnosis.prompt import Chat, Text, as_prompts
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.built_in import BUILT_IN
@@ -45,9 +46,16 @@ def _kind(side: str, other: str) -> _Kind:
     return _Kind.FILE
 
 
-def _compare_files(a: str, b: str, dtype: str | None, quantised: bool) -> Report:
+def _stripped(prompts: list[str | Chat]) -> list[str | Chat]:
+    prompts = [prompt.strip() if isinstance(prompt, str) else prompt for prompt in prompts]
+    if not (prompts and all(prompts)):
+        raise LabError("The text is empty.")
+    return prompts
+
+
+def _compare_files(a: str, b: str, dtype: str | None, quantised: bool, moe: bool) -> Report:
     reference = replies.load(a)
-    report = compare_logprobs(reference, replies.load(b), dtype, quantised)
+    report = compare_logprobs(reference, replies.load(b), dtype, quantised, moe)
     if report.verdict.is_fault and not any(reply.holds_prompt or reply.prompt_ids for reply in reference):
         return report.adding(
             remarks=["These replies do not hold their prompts. Make sure that both had the same ones."]
@@ -58,14 +66,18 @@ def _compare_files(a: str, b: str, dtype: str | None, quantised: bool) -> Report
 def compare(
     a: str | Path,
     b: str | Path,
-    text: str | None = None,
+    text: Text | None = None,
     model: str | None = None,
     dtype: str | None = None,
     timeout: float = 60,
     *,
     quantised: bool = False,
+    moe: bool = False,
 ) -> Report:
-    """`a` is the reference. Servers and models are teacher-forced on `text`, or on the built-in passages."""
+    """`a` is the reference. Servers and models are teacher-forced on `text`, or on the built-in passages.
+
+    `text` is a string, a chat, or a list of them. `moe` says that the model has routers, where no side's config can.
+    """
     a, b = str(a), str(b)
     kinds = [_kind(a, b), _kind(b, a)]
     if set(kinds) == {_Kind.SERVER, _Kind.FILE}:
@@ -74,22 +86,21 @@ def compare(
         raise LabError("--text and --model are for servers. Saved replies are compared as they are.")
     if _Kind.SERVER not in kinds and model is not None:
         raise LabError("--model says which model to ask a server for, and neither side is a server.")
-    if text is not None and not text.strip():
-        raise LabError("The text is empty.")
+    prompts = [] if text is None else _stripped(as_prompts(text))
     if set(kinds) == {_Kind.FILE}:
-        report = _compare_files(a, b, dtype, quantised)
-        about = provenance(_DEVICE, None, dtype, reference=a, candidate=b, quantised=quantised)
+        report = _compare_files(a, b, dtype, quantised, moe)
+        about = provenance(_DEVICE, None, dtype, reference=a, candidate=b, quantised=quantised, moe=moe)
         return replace(report, provenance=about)
 
     from aria_tiny_lab.runs import compare_live
 
     if _Kind.FILE in kinds:
-        report, names = compare_live.file_and_model(a, b, kinds[0] == _Kind.FILE, dtype, quantised)
+        report, names = compare_live.file_and_model(a, b, kinds[0] == _Kind.FILE, dtype, quantised, moe)
     else:
         reference = compare_live.open_side(a, "A", kinds[0] == _Kind.SERVER, model, "float32", timeout)
         candidate = compare_live.open_side(b, "B", kinds[1] == _Kind.SERVER, model, dtype or "float32", timeout)
         if _Kind.SERVER not in kinds:
             dtype = dtype or "float32"
-        report = compare_live.two_sides(reference, candidate, text and text.strip(), dtype, quantised)
+        report = compare_live.two_sides(reference, candidate, prompts, dtype, quantised, moe)
         names = {"model": reference.model, "reference": reference.name, "candidate": candidate.name}
-    return replace(report, provenance=provenance(_DEVICE, dtype=dtype, quantised=quantised) | names)
+    return replace(report, provenance=provenance(_DEVICE, dtype=dtype, quantised=quantised, moe=moe) | names)

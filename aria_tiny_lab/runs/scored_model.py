@@ -1,8 +1,9 @@
 """A model in transformers as one side of a comparison, answering as a server would."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from jinja2 import TemplateError
@@ -11,10 +12,12 @@ from aria_tiny_lab.devices import parse_dtype
 from aria_tiny_lab.diagnosis.prompt import Chat, tokens_of
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Model, resolve
+from aria_tiny_lab.models.features import has_experts
 from aria_tiny_lab.models.prompts import encode, random_tokens, token_limit
 from aria_tiny_lab.processes.capacity import require_memory
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
-from aria_tiny_lab.servers.side import TOP, Tokenised
+from aria_tiny_lab.servers.side import TOP, Readback, Tokenised
+from aria_tiny_lab.servers.thresholds import CONFIDENT_LEAD
 
 _RANDOM_LENGTH = 64  # tokens, for a model with no tokenizer
 _OVERHEAD = 1.2  # times the weights' bytes
@@ -27,6 +30,7 @@ class ScoredModel:
         self.checkpoint = resolve(name)
         self.dtype = parse_dtype(dtype)
         self.name = self.model = self.checkpoint.label
+        self.has_routers = has_experts(self.checkpoint.text_config)
         self.notes = [f"{self.name} ran in transformers, in {dtype} on the CPU."]
         needed = _OVERHEAD * self.checkpoint.parameters * self.dtype.itemsize
         require_memory(self.name, 1, "cpu", needed, 0, "Serve it elsewhere, and give that address.")
@@ -79,7 +83,7 @@ class ScoredModel:
         names = self.names_of({token for known in logprobs for token in known} | set(tokens) - {UNKNOWN})
         return Reply([*tokens, UNKNOWN], [{}, *logprobs], len(tokens), names)
 
-    def score(self, prompt: str | list[int]) -> Reply:
+    def score(self, prompt: str | list[int], start: int = 1) -> Reply:
         ids = encode(self.checkpoint, prompt, "text") if isinstance(prompt, str) else prompt
         return self._reply(list(ids), self._after_each_token(ids))
 
@@ -93,6 +97,38 @@ class ScoredModel:
             rows = one_pass if ids == longest[: len(ids)] else self._after_each_token(ids)
             logprobs.append(rows[len(ids) - 1])
         return self._reply([UNKNOWN] * len(prefixes), logprobs)
+
+    @cached_property
+    def _eos_ids(self) -> set[int]:
+        ids = self._network.generation_config.eos_token_id
+        return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def _decoded(self, ids: list[int]) -> list[str]:
+        """Without special tokens, which is usual, and with them."""
+        if self.checkpoint.tokenizer is None:
+            return []
+        decode = partial(self.checkpoint.tokenizer.decode, ids, clean_up_tokenization_spaces=False)
+        return [decode(skip_special_tokens=True), decode(skip_special_tokens=False)]
+
+    def _is_special(self, token: int) -> bool:
+        added = self.checkpoint.tokenizer.added_tokens_decoder if self.checkpoint.tokenizer else {}
+        return token in self._eos_ids or (token in added and added[token].special)
+
+    def _could_end(self, ids: list[int]) -> bool:
+        """Servers also stop at other special tokens than the EOS, and some leave the last token out of their list."""
+        if self._is_special(ids[-1]):
+            return True
+        following = self._after_each_token(ids)[-1]
+        least = max(following.values()) - CONFIDENT_LEAD
+        return any(following.get(token, -math.inf) >= least for token in self._eos_ids)
+
+    def read_back(self, prompt: list[int], generated: list[int]) -> Readback:
+        first_eos = next((at for at, token in enumerate(generated) if token in self._eos_ids), None)
+        shown = generated[:-1] if self._is_special(generated[-1]) else generated
+        echoes = self._decoded(prompt + shown)
+        # SentencePiece drops the space before a text's first word, so a continuation may have one space more.
+        continuations = [echo.removeprefix(start) for echo, start in zip(echoes, self._decoded(prompt), strict=True)]
+        return Readback(continuations + self._decoded(shown), echoes, first_eos, self._could_end(prompt + generated))
 
     def _id_of(self, token: Token) -> int:
         if isinstance(token, int):

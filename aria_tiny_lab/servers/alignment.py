@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
+from statistics import median_low
 
 from numpy.typing import ArrayLike
 
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers import replies
 from aria_tiny_lab.servers.arrays import align_arrays
-from aria_tiny_lab.servers.pairing import length_doubt, pairs_of, prompt_fault
+from aria_tiny_lab.servers.pairing import first_difference, length_doubt, pairs_of, prompt_fault
 from aria_tiny_lab.servers.positions import Alignment, measure
-from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
+from aria_tiny_lab.servers.replies import Known, Reply, Token
 
 Outputs = ArrayLike | PathLike | dict | Sequence[dict | Reply]
 _TRAINED_STEP = 2**-4  # bfloat16's at logits from 8 to 16, which is where trained models put their first choices
@@ -52,16 +54,11 @@ def _lacks_a_value(known: Known, other: Known) -> bool:
     return has_nothing or any(known[token] == -math.inf < other.get(token, -math.inf) for token in known)
 
 
-def _first_difference(a: Reply, b: Reply) -> int | None:
-    pairs = enumerate(zip(a.tokens, b.tokens, strict=False))
-    return next((at for at, pair in pairs if pair[0] != pair[1] and UNKNOWN not in pair), None)
-
-
 def _shared_length(reference: Reply, candidate: Reply) -> tuple[int, str]:
     """How many positions both sides predicted from the same context, and why no more."""
     limits = [(min(len(reference.tokens), len(candidate.tokens)), _CUT_SHORT)]
     limits += [(at, _MERGED) for at in set(reference.merged) ^ set(candidate.merged)]
-    parting = _first_difference(reference, candidate)
+    parting = first_difference(reference, candidate)
     if parting is not None:
         limits.insert(0, (parting + 1, _PARTED))
     return min(limits, key=lambda limit: limit[0])
@@ -76,7 +73,9 @@ def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candida
     if shared < longer:
         alignment.handed_in += longer - shared
         alignment.left_out[reason] += longer - shared
-    for position, sides in enumerate(zip(reference.logprobs[:shared], candidate.logprobs, strict=False)):
+    lists = list(zip(reference.logprobs[:shared], candidate.logprobs, strict=False))
+    usual_surplus = median_low([len(ours) - len(theirs) for ours, theirs in lists] or [0])
+    for position, sides in enumerate(lists):
         if position == 0 and not any(sides):  # nothing predicts a prompt's first token
             continue
         alignment.handed_in += 1
@@ -84,10 +83,11 @@ def _add_sequence(alignment: Alignment, sequence: int, reference: Reply, candida
         if any(map(math.isnan, expected.values())):
             raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
         # In a list keyed by text, a token that decodes like another overwrites it and shortens the list.
-        sure = len(expected) == len(got) or reference.is_by_id
+        sure = len(expected) - len(got) == usual_surplus or reference.is_by_id
         measured = measure(sequence, position, expected, got, _TRAINED_STEP, sure) if expected and got else None
         if measured:
-            alignment.positions.append(measured)
+            is_decoded = position > 0 and (reference.is_decoded or candidate.is_decoded)
+            alignment.positions.append(replace(measured, is_decoded=is_decoded))
         if _lacks_a_value(*sides) or _lacks_a_value(*reversed(sides)):
             alignment.left_out[_NO_VALUE] += 1
         elif not measured:
@@ -100,8 +100,8 @@ def align(reference: Outputs, candidate: Outputs) -> Alignment:
         return align_arrays(reference, candidate)  # type: ignore[arg-type]
     if expected is None or got is None:
         raise LabError("Give both sides in the same form: two arrays, or two replies.")
-    alignment = Alignment()
-    for sequence, (ours, theirs) in enumerate(pairs_of(expected, got)):
+    alignment = Alignment(pairs=pairs_of(expected, got))
+    for sequence, (ours, theirs) in enumerate(alignment.pairs):
         if cause := prompt_fault(ours, theirs, sequence):
             return Alignment(prompt_fault=cause)
         doubt = length_doubt(ours.prompt_length, theirs.prompt_length, f"sequence {sequence}'s prompt")

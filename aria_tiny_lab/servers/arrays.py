@@ -1,57 +1,19 @@
-"""Line up two arrays of logits or logprobs for the same tokens."""
+"""Line up two arrays of logits or logprobs for the same tokens. Every token of the vocabulary is measured."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.servers.positions import Alignment, Position, measure
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.servers.array_forms import as_floats, by_sequence, normalised, which_are_logprobs
+from aria_tiny_lab.servers.positions import LEAST_LOGPROB, MEDIAN_DEVIATION, Alignment, Position, measure
+from aria_tiny_lab.servers.side import TOP
+from aria_tiny_lab.servers.thresholds import ENOUGH_POSITIONS, FLOAT32_STEP, entry_limit
 
-TOP = 20  # tokens of each side that are compared at a position
-_LOGPROBS_TOTAL = (-3, 0.05)  # nats: the log of what a position's probabilities add up to, unless they are logits
-_MASKED = -1e3  # a logprob below this is a mask, and no score
 _BFLOAT16_EPS = 2**-7
-_LEAST_STEP = 1e-3  # nats
-_WRONG_TOKEN = 8  # steps, at over half of the positions
-_POSITIONS_FOR_A_TOKEN = 16
-
-
-def _as_array(values: ArrayLike, side: str) -> np.ndarray:
-    """[sequences, positions, vocabulary], in float32."""
-    if hasattr(values, "detach"):  # a tensor; NumPy has no bfloat16
-        tensor = values.detach().cpu()
-        values = tensor.float() if tensor.is_floating_point() else tensor
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise LabError(f"The {side} is neither an array of logprobs nor a reply: {one_line(error)}") from error
-    if "float" not in array.dtype.name or not array.size or not array.ndim or array.shape[-1] < 2:
-        raise LabError(f"The {side} must be floats of shape [..., vocabulary], not {array.dtype} {list(array.shape)}.")
-    array = np.atleast_2d(array).astype(np.float32, copy=False)
-    return array.reshape(-1, *array.shape[-2:])
-
-
-def _log_total(shifted: np.ndarray) -> np.ndarray:
-    return np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def _are_logprobs(array: np.ndarray) -> bool:
-    least, most = _LOGPROBS_TOTAL
-    for sequence in array:
-        best = sequence.max(-1, keepdims=True)
-        total = best + _log_total(sequence - best)
-        if not np.all((least < total) & (total < most) | np.isnan(best)):
-            return False
-    return True
-
-
-def _normalised(sequence: np.ndarray, is_logprobs: bool) -> np.ndarray:
-    """Logprobs stay as they are, since a wrong normalisation is a fault too."""
-    if is_logprobs:
-        return sequence
-    shifted = sequence - sequence.max(-1, keepdims=True)
-    return shifted - _log_total(shifted)
+_SAMPLE = 1024  # tokens, evenly spaced, from which the medians of a larger vocabulary are taken
 
 
 def _narrowest_dtype(*arrays: np.ndarray) -> str:
@@ -66,8 +28,8 @@ def _narrowest_dtype(*arrays: np.ndarray) -> str:
 
 def _assumed_steps(logprobs: np.ndarray) -> np.ndarray:
     """For each position, the step that bfloat16 would have if the typical logit were zero."""
-    typical = logprobs.mean(-1, where=logprobs >= _MASKED)
-    return np.fmax((logprobs.max(-1) - typical) * _BFLOAT16_EPS, _LEAST_STEP)
+    typical = logprobs.mean(-1, where=logprobs > LEAST_LOGPROB)
+    return np.fmax((logprobs.max(-1) - typical) * _BFLOAT16_EPS, FLOAT32_STEP)
 
 
 def _best_tokens(logprobs: np.ndarray) -> np.ndarray:
@@ -75,7 +37,8 @@ def _best_tokens(logprobs: np.ndarray) -> np.ndarray:
     return np.sort(np.argpartition(logprobs, -top)[:, -top:])
 
 
-def _positions_of(sequence: int, reference: np.ndarray, candidate: np.ndarray) -> Iterator[Position]:
+def _listed_positions(sequence: int, reference: np.ndarray, candidate: np.ndarray) -> Iterator[Position]:
+    """Each position as it would be measured from two servers' lists of their best tokens."""
     tokens = np.concatenate([_best_tokens(reference), _best_tokens(candidate)], -1)
     for position, step in enumerate(_assumed_steps(reference).tolist()):
         ids = tokens[position].tolist()
@@ -86,51 +49,61 @@ def _positions_of(sequence: int, reference: np.ndarray, candidate: np.ndarray) -
         yield measured
 
 
-def _measure_vocabulary(reference: np.ndarray, candidate: np.ndarray, positions: list[Position]) -> np.ndarray:
-    """Sets each position's largest error. Returns, for each token, the number of positions at which it is far off."""
-    errors = np.where(np.maximum(reference, candidate) > _MASKED, np.abs(candidate - reference), 0)
-    for position, largest in zip(positions, errors.max(-1).tolist(), strict=True):
-        position.largest_error = largest
-    steps = np.array([max(each.grid, each.assumed_step) for each in positions], np.float32)
-    return (errors > _WRONG_TOKEN * steps[:, None]).sum(0)
+def _with_vocabulary(listed: Position, reference: np.ndarray, candidate: np.ndarray) -> tuple[Position, np.ndarray]:
+    """The position measured over all its tokens, and the ids of those that are suspect there."""
+    likelier = np.maximum(reference, candidate)
+    possible = np.flatnonzero(likelier > LEAST_LOGPROB)
+    if np.isnan(listed.error):
+        return listed, possible[:0]
+    errors = (np.maximum(candidate, LEAST_LOGPROB) - np.maximum(reference, LEAST_LOGPROB))[possible]
+    stride = len(errors) // _SAMPLE + 1
+    centre = float(np.median(errors[::stride]))
+    deviations = np.abs(errors - centre)
+    # A mask is minus infinity or a huge negative number, and no score lies that far below a token that is possible.
+    is_masked = np.minimum(reference, candidate)[possible] < 2 * LEAST_LOGPROB
+    position = replace(
+        listed,
+        entries=len(errors),
+        largest_error=max(listed.largest_error, abs(centre)),
+        scatter=float(np.median(deviations[::stride])) / MEDIAN_DEVIATION,
+        outlier=float(deviations.max()),
+        outlier_token=int(possible[np.argmax(is_masked if is_masked.any() else deviations)]),
+        masked=int(is_masked.sum()),
+    )
+    return position, possible[deviations > entry_limit(max(listed.grid, listed.assumed_step))]
 
 
 def _is_padding(position: Position) -> bool:
     """Both sides hold one constant, as after `logits * mask`. Such rows would spoil the estimate of the step."""
-    return position.spread == position.error == position.largest_error == 0
-
-
-def _wrong_tokens(counts: list[np.ndarray], length: int) -> dict[int, list[int]]:
-    """By sequence. Short sequences are taken together."""
-    if length < _POSITIONS_FOR_A_TOKEN:
-        counts, length = [np.sum(counts, 0)], length * len(counts)
-    if length < _POSITIONS_FOR_A_TOKEN:
-        return {}
-    wrong = {sequence: np.flatnonzero(count > length / 2).tolist() for sequence, count in enumerate(counts)}
-    return {sequence: tokens for sequence, tokens in wrong.items() if tokens}
+    return position.spread == position.largest_error == position.outlier == 0
 
 
 def align_arrays(reference: ArrayLike, candidate: ArrayLike) -> Alignment:
     """It works on one sequence at a time, so that its time grows only in step with their number."""
-    a, b = _as_array(reference, "reference"), _as_array(candidate, "candidate")
+    given = as_floats(reference, "reference"), as_floats(candidate, "candidate")
+    a, b = map(by_sequence, given)
     if a.shape != b.shape:
         raise LabError(f"The shapes differ, {list(a.shape)} and {list(b.shape)}. Score the same tokens on both sides.")
-    alignment, counts = Alignment(handed_in=a.shape[0] * a.shape[1]), []
+    alignment = Alignment(handed_in=a.shape[0] * a.shape[1])
+    times_suspect = np.zeros(a.shape[-1], int)
     with np.errstate(all="ignore"):  # a value that is not finite is a finding
-        are_logprobs = _are_logprobs(a), _are_logprobs(b)
+        are_logprobs = which_are_logprobs(*given)
         alignment.dtype = _narrowest_dtype(a, b)
         # Logprobs that were themselves rounded to 16 bits hide the logits' grid, but show that 16 bits were used.
         given_logprobs = [side for side, is_given in zip((a, b), are_logprobs, strict=True) if is_given]
         alignment.hides_grid = _narrowest_dtype(*given_logprobs) != "float32"
         for sequence, sides in enumerate(zip(a, b, strict=True)):
-            expected, got = map(_normalised, sides, are_logprobs)
+            # Logprobs stay as they are, since a wrong normalisation is a fault too.
+            expected, got = (rows if keep else normalised(rows) for rows, keep in zip(sides, are_logprobs, strict=True))
             if np.isnan(expected).any():
                 raise LabError("The reference's logprobs hold NaN, so nothing can be judged against them.")
-            positions = list(_positions_of(sequence, expected, got))
-            counts.append(_measure_vocabulary(expected, got, positions))
-            alignment.positions += [each for each in positions if not _is_padding(each)]
-    if alignment.hides_grid:
-        for each in alignment.positions:
-            each.grid = max(each.grid, each.assumed_step)
-    alignment.wrong_tokens = _wrong_tokens(counts, a.shape[1])
+            for listed in _listed_positions(sequence, expected, got):
+                position, suspects = _with_vocabulary(listed, expected[listed.position], got[listed.position])
+                times_suspect[suspects] += 1
+                if alignment.hides_grid:
+                    position = replace(position, grid=max(position.grid, position.assumed_step))
+                if not _is_padding(position):
+                    alignment.positions.append(position)
+    most_positions = max(len(alignment.positions) / 2, ENOUGH_POSITIONS)
+    alignment.wrong_tokens = np.flatnonzero(times_suspect > most_positions).tolist()
     return alignment

@@ -1,35 +1,36 @@
-"""What two runs' logprobs show: a fault, a reason to doubt, or neither.
+"""What two runs' logprobs show when they are held to one size of rounding: a fault, a reason to doubt, or neither.
 
-The yardstick is read from the data. Logits that were rounded to 16 bits lie on a grid, and rounding moves them by
-about one *step* of it. A router flip makes a few scattered positions differ hugely in a sound model, so those pass.
+Rounding moves every logit by about one *step*. So the typical position is held to that, and so is each single entry.
+Only a router flip may exceed it, and only in a model with routers. An excuse has to fit: a flip moves all the logits of
+a position together, at a few scattered positions.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from aria_tiny_lab.diagnosis.findings import Finding, logic_bug, precision_defect
-from aria_tiny_lab.servers.positions import Alignment
+from aria_tiny_lab.diagnosis.findings import Finding, doubt, logic_bug, precision_defect
+from aria_tiny_lab.servers.positions import Alignment, Position
+from aria_tiny_lab.servers.replies import Token
 from aria_tiny_lab.servers.stretches import least_likely
+from aria_tiny_lab.servers.thresholds import (
+    CONFIDENT_LEAD,
+    CONFIDENT_PROBABILITY,
+    ENOUGH_ENTRIES,
+    ENOUGH_POSITIONS,
+    FAULT,
+    FLOAT32_STEP,
+    GROSS,
+    IMPOSSIBLE,
+    LARGE,
+    MANY_FLIPS,
+    NOISE,
+    SOME_FLIPS,
+    UNLIKELY,
+    entry_limit,
+)
 
-# Chapter 12 and benchmarks/false_alarms.py measure the error rates that these give. In steps:
-NOISE, FAULT = 2, 4  # for the typical position
-LARGE = 8  # for one position
-CONFIDENT = 32  # for the gap between two first choices
-SOME_LARGE, MANY_LARGE = 0.12, 0.25  # shares of the positions
-# In nats:
-FLOAT32_NOISE = 1e-3
-_CONFIDENT_GAP = 4
-_GROSS = 0.6  # no rounding does this to the typical position, however few there are
-_BEYOND_A_FLIP = 1.5  # for one position
-_BEYOND_A_FLIP_STEPS = 64  # of the assumed ones: half the height of the best logit above the mean
-_WIDE_HEAD, _WIDE_HEAD_STEPS = 0.05, 0.5  # less than both could be a 16-bit model whose head works in float32
-_FLOAT32_OUTLIER = 1e-2
-_FAR_TOKEN_FLOORS, _FAR_TOKEN_ERRORS = 16, 8  # the largest of 100,000 normal errors is under 5 times their rms
-_UNLIKELY, IMPOSSIBLE = 1e-2, 1e-7  # chances of a stretch of large errors
-_ENOUGH_POSITIONS = 8
-_STEP_OF_SPREAD = 2**-8  # logits near zero have a fine grid, and are no less noisy for that
-_FLOAT16_STEP = 1 / 8  # of bfloat16's
+_COMPARE_MODULES = "Compare the modules instead, with `aria-lab check` or `diagnose`."
 
 
 def nats(value: float, digits: int = 2) -> str:
@@ -43,150 +44,157 @@ class Blame(NamedTuple):
 
 
 class Evidence:
-    def __init__(self, alignment: Alignment, dtype: str | None) -> None:
-        self.alignment, self.dtype = alignment, dtype
-        self.errors, self.sequences = self.column("error"), self.column("sequence")
-        self._choose_step()
-        self.floor = self.step if self.in_16_bits else FLOAT32_NOISE
+    """Each array has one value for each compared position."""
+
+    def __init__(self, alignment: Alignment, step: float, moe: bool) -> None:
+        self.alignment, self.step = alignment, step
+        self.in_16_bits = step > FLOAT32_STEP
+        self.allows_flips = moe and self.in_16_bits  # in float32, a router is as good as never tied
+        self.errors, self.sequences, self.sure = self.column("error"), self.column("sequence"), self.column("sure")
         self.typical = float(np.median(self.errors))
-        self.large = self.errors > LARGE * self.step
+        self.is_short = self.in_16_bits and len(self.errors) < ENOUGH_POSITIONS
+        # A deep model scatters by more than a step, so single entries are held to what the run itself shows.
+        self.floor = float(np.clip(np.median(self.column("scatter")), step, NOISE * step))
+        self.entry_limit = entry_limit(self.floor)
+        self.suspect = self.column("largest_error") > self.entry_limit
+        self.large = self.column("largest_error") > LARGE * self.floor
+        self.stands_out = self.column("outlier") > LARGE * np.maximum(self.column("scatter"), self.floor)
         self.stretch = least_likely(self.large, self.sequences, self.column("position"))
-        self.is_short = len(self.errors) < _ENOUGH_POSITIONS
+        is_confident = self.column("top_probability") > CONFIDENT_PROBABILITY
+        self.overturned = is_confident & (self.column("lead") > CONFIDENT_LEAD)
         self.in_nats = f"the typical position differs by {nats(self.typical)}"
-        self.in_steps = f"{self.in_nats}, which is {self.typical / self.step:.1f} steps of 16-bit rounding"
+        in_steps = f"{self.in_nats}, which is {self.typical / step:.1f} steps of 16-bit rounding"
+        self.in_words = in_steps if self.in_16_bits else self.in_nats
 
     def column(self, name: str) -> np.ndarray:
         return np.array([getattr(position, name) for position in self.alignment.positions])
 
-    def _choose_step(self) -> None:
-        """`step` is that of the dtype that should have run, and `widest_step` what any 16 bits could excuse."""
-        grid = float(np.quantile(self.column("grid"), 0.5, method="lower"))
-        least, assumed = np.median(self.column("spread")) * _STEP_OF_SPREAD, np.median(self.column("assumed_step"))
-        self.in_16_bits = self.dtype != "float32" if grid else self.dtype in ("bfloat16", "float16")
-        self.step = self.widest_step = float(max(grid, least) if grid else assumed)
-        if self.dtype == "float16":
-            self.widest_step = float(max(self.step, assumed))
-            is_its_own_grid = grid and not self.alignment.hides_grid and self.alignment.dtype != "bfloat16"
-            self.step = float(max(grid, least * _FLOAT16_STEP) if is_its_own_grid else self.step * _FLOAT16_STEP)
+    def first(self, chosen: np.ndarray) -> Position:
+        return self.alignment.positions[chosen.argmax()]
 
-    def _is_beyond_float32(self) -> bool:
-        if self.in_16_bits:
-            return False
-        has_outlier = (self.errors[self.column("sure")] > _FLOAT32_OUTLIER).any()
-        return has_outlier or np.quantile(self.errors, 1 - SOME_LARGE) > FLOAT32_NOISE
+    def named(self, token: Token) -> str:
+        name = self.alignment.names.get(token) or token
+        return f"token {name!r}"
 
-    def _in_float32_terms(self) -> tuple[float, str]:
-        """The typical error of the positions that float32 cannot excuse, and that in words."""
-        if self.typical > FLOAT32_NOISE:
-            return self.typical, self.in_nats
-        beyond = self.errors[self.errors > FLOAT32_NOISE]
-        size = float(np.median(beyond))
-        return size, f"{len(beyond)} of {len(self.errors)} positions differ, by about {nats(size)}"
+    def _share(self, chosen: np.ndarray) -> str:
+        return f"{chosen.sum()} of {len(chosen)} positions"
 
     def not_a_number(self) -> Blame | None:
         broken = np.isnan(self.errors)
         if not broken.any():
             return None
-        sentence = f"logprobs are NaN at {broken.sum()} of {len(broken)} positions, as after an overflow."
+        sentence = f"logprobs are NaN at {self._share(broken)}, as after an overflow."
         return Blame(precision_defect("NaN", sentence, positions=int(broken.sum())), broken)
 
-    def _most_positions(self) -> Blame | None:
-        could_be_chance = self.is_short and self.in_16_bits and self.typical <= _GROSS
-        if self.typical <= FAULT * self.step or could_be_chance:
+    def masked_token(self) -> Blame | None:
+        masked = self.column("masked") > 0
+        if not masked.any():
             return None
-        cause = logic_bug("most positions", f"{self.in_steps}.", typical=self.typical)
-        if self.typical <= FAULT * self.widest_step:
-            sentence = f"{self.in_nats}: too much for float16. Something is narrower, or slightly wrong."
-            cause = precision_defect("too few bits", sentence, typical=self.typical)
+        first = self.first(masked)
+        others = f", with {first.masked - 1} more tokens," if first.masked > 1 else ""
+        sentence = f"{self.named(first.outlier_token)}{others} is masked on one side only, at {self._share(masked)}."
+        return Blame(logic_bug("masked token", sentence, tokens=first.masked, positions=int(masked.sum())), masked)
+
+    def _most_positions(self) -> Blame | None:
+        if self.typical <= FAULT * self.step or self.is_short:
+            return None
+        cause = logic_bug("most positions", f"{self.in_words}.", typical=self.typical)
         return Blame(cause, self.errors > FAULT * self.step)
 
     def _confident_choice(self) -> Blame | None:
         moved = self.column("gap_moved")
-        overturned = self.column("sure") & (moved > max(CONFIDENT * self.step, _CONFIDENT_GAP))
-        if not overturned.any():
+        blamed = self.sure & self.suspect & self.overturned & (moved > 2 * GROSS)  # two tokens, each grossly wrong
+        if not blamed.any():
             return None
-        most = float(moved[overturned].max())
+        most = float(moved[blamed].max())
         sentence = f"a confident choice is overturned: the gap between two tokens moves by {nats(most)}."
-        return Blame(logic_bug("confident choice", sentence, gap_moved=most), overturned | self.stretch_if_impossible)
-
-    @property
-    def stretch_if_impossible(self) -> np.ndarray:
-        return self.large & self.stretch.chosen & (self.stretch.chance < IMPOSSIBLE)
-
-    def _some_positions(self) -> Blame | None:
-        count = int(self.large.sum())
-        sentence = f"{count} of {len(self.large)} positions differ by more than {nats(LARGE * self.step)}"
-        stands_out = self.typical <= FLOAT32_NOISE and not self.in_16_bits and (self.large & self.column("sure")).any()
-        if stands_out or (self.large.mean() > MANY_LARGE and not self.is_short):
-            return Blame(logic_bug("some positions", f"{sentence}.", positions=count), self.large)
-        if self.stretch_if_impossible.any():
-            sentence += ", and they lie together, as router flips do not."
-            return Blame(logic_bug("stretch", sentence, positions=count), self.stretch_if_impossible)
-        return None
+        others = self._impossible_stretch if self.allows_flips else self.large & self.sure
+        return Blame(logic_bug("confident choice", sentence, gap_moved=most), blamed | others)
 
     def _some_tokens(self) -> Blame | None:
-        if not self.alignment.wrong_tokens:
+        tokens = self.alignment.wrong_tokens
+        if not tokens:
             return None
-        sequence, tokens = next(iter(self.alignment.wrong_tokens.items()))
         sentence = (
             f"{len(tokens)} tokens of the vocabulary, from {tokens[0]} to {tokens[-1]}, differ at most positions."
         )
-        return Blame(logic_bug("some tokens", sentence, tokens=len(tokens)), self.sequences >= sequence)
+        if len(tokens) == 1:
+            sentence = f"{self.named(tokens[0])} differs at most positions."
+        return Blame(logic_bug("some tokens", sentence, tokens=len(tokens)), self.column("outlier") > self.floor)
 
-    def _too_much_for_float32(self) -> Blame | None:
-        if not self._is_beyond_float32():
+    def _single_entries(self) -> Blame | None:
+        blamed = self.stands_out & self.sure
+        if self.allows_flips:  # in a short list, a flip can move one entry far and the others little, by chance
+            blamed &= self.column("entries") >= ENOUGH_ENTRIES
+        if not blamed.any():
             return None
-        size, in_words = self._in_float32_terms()
-        sentence = f"{in_words}: too much for float32. Something is narrower, or slightly wrong."
-        if self.dtype is None:
-            could_be_a_wide_head = size <= min(_WIDE_HEAD, _WIDE_HEAD_STEPS * self.step)
-            if self.alignment.dtype != "float32" or could_be_a_wide_head:
-                return None
-            sentence += " Both arrays are float32 and lie on no 16-bit grid; if a model ran in 16 bits, give its dtype."
-        return Blame(precision_defect("too few bits", sentence, typical=size), self.errors > FLOAT32_NOISE)
+        first = self.first(blamed)
+        sentence = (
+            f"a few logits are wrong at {self._share(blamed)}. At the first, {self.named(first.outlier_token)} is "
+            f"{nats(first.outlier)} off, while the other tokens scatter by {nats(first.scatter)}."
+        )
+        return Blame(logic_bug("single entries", sentence, error=first.outlier, positions=int(blamed.sum())), blamed)
+
+    @property
+    def _impossible_stretch(self) -> np.ndarray:
+        return self.large & self.stretch.chosen & (self.stretch.chance < IMPOSSIBLE)
+
+    def _some_positions(self) -> Blame | None:
+        large = self.large & self.sure
+        sentence = f"at {self._share(large)}, a likely token's logprob differs by more than {nats(LARGE * self.floor)}"
+        if large.any() and (not self.allows_flips or (large.mean() > MANY_FLIPS and not self.is_short)):
+            return Blame(logic_bug("some positions", f"{sentence}.", positions=int(large.sum())), large)
+        if self._impossible_stretch.any():
+            sentence += ". They lie together, as router flips do not."
+            return Blame(logic_bug("stretch", sentence, positions=int(large.sum())), self._impossible_stretch)
+        return None
 
     def fault(self) -> Blame | None:
-        tests = (self.not_a_number, self._most_positions, self._confident_choice, self._some_positions)
-        tests_of_arrays = (self._some_tokens, self._too_much_for_float32)
-        return next(filter(None, (test() for test in tests + tests_of_arrays)), None)
+        judges = (
+            self.not_a_number,
+            self.masked_token,
+            self._most_positions,
+            self._confident_choice,
+            self._some_positions,
+            self._some_tokens,
+            self._single_entries,
+        )
+        return next(filter(None, (judge() for judge in judges)), None)
 
-    def _is_no_flip(self) -> np.ndarray:
-        """Large errors that a change of experts would not give."""
-        limit = np.minimum(_BEYOND_A_FLIP, _BEYOND_A_FLIP_STEPS * self.column("assumed_step"))
-        return self.large & ((self.errors > limit) | self.column("is_rescaled"))
+    def _not_excused(self) -> np.ndarray:
+        """The suspect positions that a router flip does not account for."""
+        if not self.allows_flips:
+            return self.suspect
+        if self.large.mean() > SOME_FLIPS:
+            return self.large
+        half_the_height = self.column("assumed_step") * 2**6  # the assumed step is 2**-7 of the logits' height
+        is_too_far = self.errors > np.minimum(GROSS, half_the_height)
+        lies_together = self.stretch.chosen & (self.stretch.chance < UNLIKELY)
+        return self.large & (is_too_far | lies_together | self.column("is_rescaled"))
 
-    def _has_a_far_token(self) -> np.ndarray:
-        """Whether any token of the whole vocabulary is much further off than the position's best ones are."""
-        floors = np.maximum(self.floor, self.column("assumed_step") * self.in_16_bits)
-        return self.column("largest_error") > np.maximum(_FAR_TOKEN_FLOORS * floors, _FAR_TOKEN_ERRORS * self.errors)
+    def _noisy_sequences(self) -> np.ndarray:
+        """The positions of sequences whose typical error is that of a fault. A sequence may have a coarser grid."""
+        in_steps = self.errors / np.clip(self.column("grid"), self.step, NOISE * self.step)
+        parts = np.split(in_steps, np.flatnonzero(np.diff(self.sequences)) + 1)
+        is_noisy = [len(part) >= ENOUGH_POSITIONS and np.median(part) > FAULT for part in parts]
+        return np.repeat(is_noisy, list(map(len, parts)))
 
-    def _worst_sequence(self) -> tuple[int, float]:
-        """The one with the largest typical error, and that in steps. Its own grid may be coarser than the others'."""
-        numbers, starts = np.unique(self.sequences, return_index=True)
-        in_steps = self.errors / np.maximum(self.column("grid") * (self.dtype != "float16"), self.step)
-        typical = [np.median(part) * (len(part) >= _ENOUGH_POSITIONS) for part in np.split(in_steps, starts[1:])]
-        return int(numbers[np.argmax(typical)]), float(max(typical))
-
-    def doubt(self) -> str | None:
+    def doubt(self) -> Blame | None:
         """Why this is not rounding noise, though it is no clear fault."""
-        far = self._has_a_far_token()
-        if far.any():
-            place = self.alignment.positions[far.argmax()].place
-            return f"at {far.sum()} of the positions, from {place}, tokens outside the best are far off."
-        if self.errors.max() <= FLOAT32_NOISE:
-            return None
-        if self._is_beyond_float32():
-            return f"{self._in_float32_terms()[1]}: too much for float32, and fine for 16 bits. Say which dtype ran."
-        if self.is_short:
-            return f"{self.in_steps}, on too few positions. Score the same text on both sides."
-        advice = "Compare the modules instead."
-        if self.typical > NOISE * self.step or self.large.mean() > (SOME_LARGE if self.in_16_bits else 0):
-            return f"{self.in_steps}, and {self.large.sum()} differ by far more. {advice}"
-        sequence, steps = self._worst_sequence()
-        if steps > FAULT:
-            return f"in sequence {sequence}, the typical position differs by {steps:.1f} steps of rounding. {advice}"
-        suspects = self._is_no_flip() | (self.large & self.stretch.chosen & (self.stretch.chance < _UNLIKELY))
-        if suspects.any():
-            first = self.alignment.positions[suspects.argmax()]
-            return f"from {first.place}, there are large errors that do not look like router flips. {advice}"
+        everywhere = np.full(len(self.errors), True)
+        if self.is_short and self.errors.max() > NOISE * FLOAT32_STEP:
+            sentence = f"{self.in_words}, on too few positions. Score {ENOUGH_POSITIONS} or more on both sides."
+            return Blame(doubt("too few positions", sentence), everywhere)
+        if self.typical > NOISE * self.step:
+            return Blame(doubt("near the floor", f"{self.in_words}. {_COMPARE_MODULES}"), everywhere)
+        reasons = {
+            "a confident first choice changes": self.overturned,
+            "a single logit is far off": self.stands_out,
+            "a likely token is further off than rounding explains": self._not_excused(),
+            "a whole sequence is further off than the others": self._noisy_sequences(),
+        }
+        for reason, chosen in reasons.items():
+            if chosen.any():
+                sentence = f"{reason}, at {self._share(chosen)}, from {self.first(chosen).place}. {_COMPARE_MODULES}"
+                return Blame(doubt("near the floor", sentence), chosen)
         return None

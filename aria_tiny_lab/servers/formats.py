@@ -4,13 +4,28 @@ import json
 from collections.abc import Callable
 
 from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.servers.answers import COMPLETED, UNSTATED
 from aria_tiny_lab.servers.documents import Json, is_error
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+# Each server's word for why a reply ended, as OpenAI's chat API has it.
+_FINISH_REASONS = {
+    "eos": "stop",
+    "word": "stop",
+    "limit": "length",
+    "stop": COMPLETED,
+    "length": "length",
+    "completed": COMPLETED,
+    "incomplete": "length",
+}
 
 
-def _chunk(entries: Json, is_last: bool, prompt_tokens: int | None = None, **more: Json) -> Json:
-    choice = {"delta": {}, "logprobs": {"content": entries or []}, "finish_reason": "stop" if is_last else None}
+def _finish_reason(is_last: bool, own_word: str | None) -> str | None:
+    return _FINISH_REASONS.get(str(own_word), UNSTATED) if is_last else None
+
+
+def _chunk(entries: Json, delta: Json, finish: str | None, prompt_tokens: int | None = None, **more: Json) -> Json:
+    choice = {"delta": delta, "logprobs": {"content": entries or []}, "finish_reason": finish}
     return {"choices": [choice | more], "usage": {"prompt_tokens": prompt_tokens}}
 
 
@@ -22,12 +37,16 @@ def _from_llama_cpp(body: Json, source: str) -> Json:
             f"{source} holds probabilities from after sampling, and no logprobs. "
             'Ask llama.cpp for "n_probs": 5, without "post_sampling_probs".'
         )
-    return _chunk(entries, body.get("stop", True), body.get("tokens_evaluated"), index=body.get("index", 0))
+    finish = _finish_reason(body.get("stop", True), body.get("stop_type"))
+    delta = {"content": body.get("content")}
+    return _chunk(entries, delta, finish, body.get("tokens_evaluated"), index=body.get("index", 0))
 
 
 def _from_ollama(body: Json, source: str) -> Json:
     """Its /api/generate and /api/chat."""
-    return _chunk(body.get("logprobs"), body["done"], body.get("prompt_eval_count"))
+    delta = body.get("message") or {"content": body.get("response"), "thinking": body.get("thinking")}
+    finish = _finish_reason(body["done"], body.get("done_reason"))
+    return _chunk(body.get("logprobs"), delta, finish, body.get("prompt_eval_count"))
 
 
 def _from_response(body: Json, source: str) -> Json:
@@ -36,7 +55,10 @@ def _from_response(body: Json, source: str) -> Json:
         raise LabError(f"{source} reasons before it answers, and gives no logprobs for that. Turn reasoning off.")
     parts = [part for item in body["output"] for part in item.get("content") or ()]
     entries = [entry for part in parts for entry in part.get("logprobs") or ()]
-    return _chunk(entries, True, (body.get("usage") or {}).get("input_tokens"), restates=True)
+    calls = [{"function": item} for item in body["output"] if item.get("type") == "function_call"]
+    delta = {"content": "".join(part.get("text") or "" for part in parts), "tool_calls": calls}
+    finish = _finish_reason(True, body.get("status"))
+    return _chunk(entries, delta, finish, (body.get("usage") or {}).get("input_tokens"), restates=True)
 
 
 def _from_event(body: Json, source: str) -> Json:
@@ -44,7 +66,7 @@ def _from_event(body: Json, source: str) -> Json:
     if body["type"] in _LAST_EVENTS:
         return as_choices(body["response"], source)
     if body["type"] == "response.output_text.delta":
-        return _chunk(body.get("logprobs"), is_last=False)
+        return _chunk(body.get("logprobs"), {"content": body.get("delta")}, None)
     return {"choices": []}
 
 

@@ -6,6 +6,7 @@ every position that was handed in. If some could not be compared, it says how ma
 
 import math
 import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from aria_tiny_lab.diagnosis.coverage import Coverage
@@ -15,24 +16,27 @@ from aria_tiny_lab.diagnosis.report import Report, Row
 from aria_tiny_lab.dtypes import known_dtype
 from aria_tiny_lab.servers import quantisation
 from aria_tiny_lab.servers.alignment import Outputs, align
-from aria_tiny_lab.servers.evidence import FAULT, FLOAT32_NOISE, LARGE, NOISE, Blame, Evidence, nats
+from aria_tiny_lab.servers.delivery import judge_saved_answers
+from aria_tiny_lab.servers.evidence import Blame, Evidence, nats
 from aria_tiny_lab.servers.positions import Alignment
+from aria_tiny_lab.servers.rounding import weigh
+from aria_tiny_lab.servers.thresholds import FAULT, LARGE, NOISE
 from aria_tiny_lab.verdict import Verdict
 
 if TYPE_CHECKING:
     import torch
 
 
-def _rows(evidence: Evidence, is_clean: bool, finding: Blame | None) -> list[Row]:
+def _rows(evidence: Evidence, blame: Blame | None) -> list[Row]:
     rows = []
     for index, position in enumerate(evidence.alignment.positions):
         status = "noise"
-        if finding and finding.blamed[index]:
-            status = "fault"
-        elif not is_clean and position.error > NOISE * evidence.floor:
+        if blame and blame.blamed[index]:
+            status = "fault" if blame.cause.is_fault else "doubtful"
+        elif blame and position.error > NOISE * evidence.step:
             status = "doubtful"
         rows.append(
-            vars(position) | {"floor": evidence.floor, "status": status, "place": position.place, "what": "logprobs"}
+            vars(position) | {"floor": evidence.step, "status": status, "place": position.place, "what": "logprobs"}
         )
     return rows
 
@@ -57,28 +61,30 @@ def _coverage(alignment: Alignment) -> Coverage:
     for reason, count in alignment.left_out.items():
         dropped[f"{count} of {alignment.handed_in} positions {reason}"] = reason
     sequences = len({each.sequence for each in alignment.positions})
-    return Coverage(comparisons=compared, requests=sequences, tokens=compared, dropped=dropped)
+    decoded = sum(each.is_decoded for each in alignment.positions)
+    return Coverage(comparisons=compared, requests=sequences, tokens=compared, decoded_tokens=decoded, dropped=dropped)
 
 
-def _when_clean(evidence: Evidence) -> tuple[str, list[str]]:
-    """The reason, and what the verdict does not rule out."""
-    reason = evidence.in_steps if evidence.in_16_bits else evidence.in_nats
-    if evidence.errors.max() <= FLOAT32_NOISE:
-        reason = f"no position differs by more than {nats(evidence.errors.max())}"
-    unseen = FAULT * evidence.step if evidence.in_16_bits else FLOAT32_NOISE
-    in_a_few = (
-        f", or those of a few positions by less than {nats(LARGE * evidence.step)}," if evidence.in_16_bits else ""
-    )
-    limits = [f"A fault that moves most logprobs by less than {nats(unseen)}{in_a_few} could have gone unseen."]
-    if evidence.large.any():
+def _capitalised(sentence: str) -> str:
+    return sentence[0].upper() + sentence[1:]
+
+
+def _limits(evidence: Evidence) -> list[str]:
+    """What a clean verdict does not rule out."""
+    one_token = LARGE * evidence.floor if evidence.allows_flips else evidence.entry_limit
+    limits = [
+        f"Smallest fault that this run could detect: {nats(FAULT * evidence.step)} if it moves most logprobs, "
+        f"and {nats(one_token)} if it moves one likely token."
+    ]
+    if evidence.suspect.any():
         limits.append(
-            f"Errors above {nats(LARGE * evidence.step)} are taken for router flips, at {evidence.large.sum()} of "
-            "the positions. In a model with no router, look at those."
+            f"The model has routers, and at {evidence.suspect.sum()} scattered positions the logits moved further "
+            "than elsewhere, as they do when rounding changes which experts a token gets."
         )
-    return f"{reason}.", limits
+    return limits
 
 
-def _judge(alignment: Alignment, dtype: str | None, quantised: bool) -> Report:
+def _judge(alignment: Alignment, dtype: str | None, quantised: bool, moe: bool) -> Report:
     coverage = _coverage(alignment)
     left_out = [doubt("not compared", f"Not compared in full: {what}.") for what in coverage.dropped]
     if not alignment.positions:
@@ -87,39 +93,42 @@ def _judge(alignment: Alignment, dtype: str | None, quantised: bool) -> Report:
         )
         return Report([doubt("nothing compared", advice), *left_out], coverage)
 
-    evidence = Evidence(alignment, dtype)
+    evidence, blame = weigh(alignment, dtype, moe)
+    if blame and quantised:
+        blame = quantisation.fault_beyond(evidence) or quantisation.unsettled(evidence)
+    rows = _rows(evidence, blame)
     sequences = "1 sequence" if coverage.requests == 1 else f"{coverage.requests} sequences"
     notes = [f"Compared {coverage.comparisons} positions in {sequences}.", *_divergence(alignment)]
-    finding = evidence.fault()
-    unsettled = None if finding else evidence.doubt()
-    if quantised and (finding or unsettled):
-        finding = quantisation.fault_beyond(evidence)
-        unsettled = quantisation.doubt(evidence)
-    if finding:
-        cause, place = finding.cause, alignment.positions[finding.blamed.argmax()].place
-        notes.append("Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can.")
-        if not quantised:
-            notes.append(quantisation.reminder(evidence))
-        return Report([cause.at(place), *left_out], coverage, notes, _rows(evidence, False, finding))
-    if unsettled:
-        doubts = [*left_out, doubt("near the floor", unsettled[0].upper() + unsettled[1:])]
-        return Report(doubts, coverage, notes, _rows(evidence, False, None))
-    reason, limits = _when_clean(evidence)
-    notes = [reason[0].upper() + reason[1:], *notes, *limits]
-    return Report(left_out, coverage, notes, _rows(evidence, not left_out, None))
+    if blame is None:
+        return Report(left_out, coverage, [f"{_capitalised(evidence.in_words)}.", *notes, *_limits(evidence)], rows)
+
+    if not (moe or quantised) and weigh(alignment, dtype, moe=True)[1] is None:
+        notes.append("If the model has routers, their flips could explain this: say so with --moe, or moe=True.")
+    if not blame.cause.is_fault:
+        reason = replace(blame.cause, sentence=_capitalised(str(blame.cause.sentence)))
+        return Report([*left_out, reason], coverage, notes, rows)
+    notes.append("Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can.")
+    if not quantised:
+        notes.append(quantisation.reminder(evidence))
+    return Report([blame.cause.at(evidence.first(blame.blamed).place), *left_out], coverage, notes, rows)
 
 
 def compare_logprobs(
-    reference: Outputs, candidate: Outputs, dtype: "str | torch.dtype | None" = None, quantised: bool = False
+    reference: Outputs,
+    candidate: Outputs,
+    dtype: "str | torch.dtype | None" = None,
+    quantised: bool = False,
+    moe: bool = False,
 ) -> Report:
+    """Judge the prompts, then the logprobs, then what each reply delivered: its tokens, text, stop and tool calls."""
     alignment = align(reference, candidate)
     if alignment.prompt_fault:
         report = Report(remarks=["No logprobs were compared, since their contexts differ."])
         return with_prompt_fault(report, alignment.prompt_fault)
-    report = _judge(alignment, known_dtype(dtype) if dtype else None, quantised)
+    report = _judge(alignment, known_dtype(dtype) if dtype else None, quantised, moe)
     if alignment.prompt_doubt:
-        return report.preceded_by(doubt("prompt", alignment.prompt_doubt))
-    return report
+        report = report.preceded_by(doubt("prompt", alignment.prompt_doubt))
+    return report.adding(*judge_saved_answers(alignment.pairs))
 
 
 def assert_logprobs_agree(
@@ -127,17 +136,19 @@ def assert_logprobs_agree(
     candidate: Outputs,
     *,
     dtype: "str | torch.dtype | None" = None,
-    strict: bool = False,
+    strict: bool = True,
     quantised: bool = False,
+    moe: bool = False,
 ) -> Report:
-    """Raise AssertionError if two runs differ by more than rounding, or if nothing could be compared.
+    """Raise AssertionError unless two runs differ only by rounding.
 
-    If their outputs cannot tell, warn, or with `strict` raise. Give each side as logits or logprobs of the same tokens,
-    [..., vocabulary], or as a server's reply: a dict, a list of them, or a file's path. `dtype` is the narrower run's.
-    With `quantised`, an error that coarse weights could explain is inconclusive.
+    Give each side as logits or logprobs of the same tokens, [..., vocabulary], or as a server's reply: a dict, a list
+    of them, or a file's path. `dtype` is the narrower run's. `moe` says that the model has routers, so that a few
+    scattered positions may differ by a change of experts. With `quantised`, an error that coarse weights could explain
+    is inconclusive. With `strict=False`, an inconclusive comparison only warns, unless nothing could be compared.
     """
     __tracebackhide__ = True
-    report = compare_logprobs(reference, candidate, dtype, quantised)
+    report = compare_logprobs(reference, candidate, dtype, quantised, moe)
     is_open = report.verdict == Verdict.INCONCLUSIVE
     if report.verdict.is_fault or (is_open and strict) or not report.coverage.comparisons:
         raise AssertionError(repr(report))

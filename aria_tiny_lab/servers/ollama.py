@@ -10,7 +10,8 @@ def gave(answer: Json) -> bool:
     return answer.get("system_fingerprint") == "fp_ollama"
 
 
-def next_token(client: Client, text: str) -> Json:
-    """Empty from any other server."""
+def generate(client: Client, text: str, tokens: int = 1) -> Json:
+    """Greedy, without the penalty that Ollama applies by default. Empty from any other server."""
     body = {"prompt": text, "raw": True, "stream": False, "logprobs": True, "top_logprobs": TOP}
-    return client.native("/api/generate", body | {"options": {"num_predict": 1, "temperature": 0}})
+    options = {"num_predict": tokens, "temperature": 0, "repeat_penalty": 1}
+    return client.native("/api/generate", body | {"options": options})

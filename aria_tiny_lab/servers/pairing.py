@@ -50,6 +50,12 @@ def pairs_of(reference: list[Reply], candidate: list[Reply]) -> list[tuple[Reply
     return [named_alike(*pair) for pair in zip(reference, candidate, strict=True)]
 
 
+def first_difference(a: Reply, b: Reply) -> int | None:
+    """The first position at which both replies name their token, and the two differ."""
+    pairs = enumerate(zip(a.tokens, b.tokens, strict=False))
+    return next((at for at, pair in pairs if pair[0] != pair[1] and UNKNOWN not in pair), None)
+
+
 def _starts_twice(reply: Reply) -> bool:
     return len(reply.tokens) > 1 and reply.tokens[0] == reply.tokens[1] != UNKNOWN
 

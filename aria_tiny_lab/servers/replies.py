@@ -12,6 +12,7 @@ from os import PathLike
 
 from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import read_text
+from aria_tiny_lab.servers.answers import Answer, answer_of
 from aria_tiny_lab.servers.documents import MAX_BYTES, Json, documents
 from aria_tiny_lab.servers.formats import as_choices
 from aria_tiny_lab.servers.streams import joined
@@ -37,6 +38,9 @@ class Reply:
     prompt_length: int | None = field(default=None, compare=False)
     custom_id: str | None = field(default=None, compare=False)  # the request's name in a batch
     merged: list[int] = field(default_factory=list, compare=False)  # positions that stand for several tokens
+    answer: Answer | None = field(default=None, compare=False)  # what the user received
+    pieces: list[str] = field(default_factory=list, compare=False)  # the text of each of its own tokens
+    is_decoded: bool = field(default=False, compare=False)  # a live server generated it, one token at a time
 
     @property
     def holds_prompt(self) -> bool:
@@ -47,6 +51,22 @@ class Reply:
     def is_by_id(self) -> bool:
         listed = (token for known in self.logprobs for token in known)
         return isinstance(next(listed, UNKNOWN), int)
+
+    @property
+    def generated(self) -> range:
+        """The positions whose tokens the model chose. An echo that does not say where its prompt ends has none."""
+        start = (self.given or self.prompt_length or len(self.tokens)) if self.holds_prompt else 0
+        return range(start, len(self.tokens))
+
+    @property
+    def spells_its_tokens(self) -> bool:
+        """Whether it has both a text and the tokens' own texts to hold that to."""
+        has_plain_text = self.answer and self.answer.text is not None and not self.answer.tool_calls
+        return bool(has_plain_text and not any(map(_ID.fullmatch, self.pieces)))
+
+    def can_be_aligned_with(self, other: "Reply") -> bool:
+        """Not if one names its tokens by id alone, and the other by text alone."""
+        return self.is_by_id == other.is_by_id or bool(self.names or other.names)
 
     def cut(self, length: int) -> "Reply":
         return replace(self, tokens=self.tokens[:length], logprobs=self.logprobs[:length])
@@ -132,6 +152,7 @@ def _from_chat(content: list[Json]) -> Reply:
                 token = each["id"]
             entries.append((token, each["logprob"]))
         reply.tokens.append(entries[0][0])
+        reply.pieces.append(text_of(at["token"], at.get("bytes")))
         reply.logprobs.append(_with_own(entries[0], entries[1:]))
         if _is_merged(at):
             reply.merged.append(position)
@@ -139,7 +160,7 @@ def _from_chat(content: list[Json]) -> Reply:
 
 
 def _from_completion(logprobs: Json) -> Reply:
-    reply = Reply([_token(text) for text in logprobs["tokens"]], [])
+    reply = Reply([_token(text) for text in logprobs["tokens"]], [], pieces=list(logprobs["tokens"]))
     tops = logprobs.get("top_logprobs") or [None] * len(reply.tokens)
     for token, own, top in zip(reply.tokens, logprobs["token_logprobs"], tops, strict=True):
         others = [(_token(text), value) for text, value in (top or {}).items()]
@@ -176,6 +197,7 @@ def _from_choices(body: Json) -> list[Reply]:
             if prompt_length and len(choices) == 1:  # otherwise it may be a sum over several prompts
                 reply.prompt_length = int(prompt_length)
             replies.append(reply)
+        replies[-1].answer = answer_of(choice)
     return replies
 
 

@@ -1,9 +1,11 @@
 """A live server as one side of a comparison: find out how it can be made to score a text, and ask that way."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
-from aria_tiny_lab.diagnosis.prompt import Chat
+from aria_tiny_lab.diagnosis.prompt import Chat, is_chat
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.servers import ollama, replies, tokenising
@@ -11,22 +13,33 @@ from aria_tiny_lab.servers.client import Client, Refused
 from aria_tiny_lab.servers.documents import Json
 from aria_tiny_lab.servers.one_token import WHOLE_CHARACTER, OneToken
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
-from aria_tiny_lab.servers.side import TOP, Tokenised
+from aria_tiny_lab.servers.side import TOP, Readback, Tokenised
 
 Prompt = str | list[int]
 Way = Callable[[Prompt], Reply | None]  # of asking for the token after a prompt
 _FEW = 5  # the most logprobs that OpenAI's completions allow
 _BY_ID = {"return_tokens_as_token_ids": True}  # as text, tokens can overwrite each other
-# Ways to ask, best first: for the logprobs of a whole prompt, and for those of the next token.
+# Ways to ask, best first: for the logprobs of a whole prompt.
 _PROMPT_FORMS: list[Json] = [
     {"echo": True, "logprobs": TOP} | _BY_ID,
     {"echo": True, "logprobs": _FEW},
     {"prompt_logprobs": _FEW},
 ]
-_TOKEN_FORMS: list[Json] = [{"logprobs": TOP} | _BY_ID, {"logprobs": _FEW}]
+# vLLM takes a repetition penalty from the model's generation_config.json, even at temperature 0.
+# The second field is llama.cpp's name for it.
+_NO_PENALTY = {"repetition_penalty": 1, "repeat_penalty": 1}
+
+
+def _token_forms(prompt: Prompt | Chat) -> list[Json]:
+    """A text is sent only if a side takes no ids, and then tokens are compared by their text."""
+    if is_chat(prompt):
+        return [{"logprobs": True, "top_logprobs": TOP} | _BY_ID, {"logprobs": True, "top_logprobs": _FEW}]
+    return [{"logprobs": TOP} | ({} if isinstance(prompt, str) else _BY_ID), {"logprobs": _FEW}]
 
 
 class Server:
+    has_routers = False
+
     def __init__(self, client: Client) -> None:
         self.client = client
         self.name = client.name
@@ -44,6 +57,9 @@ class Server:
     def random_ids(self, rows: int) -> list[list[int]]:
         return []
 
+    def read_back(self, prompt: list[int], generated: list[int]) -> Readback | None:
+        return None
+
     def _read(self, answer: Json) -> Reply:
         try:
             found = replies.sequences([answer], f"The answer of {self.name}")
@@ -54,7 +70,8 @@ class Server:
         return reply
 
     def _complete(self, prompt: Prompt, form: Json) -> Reply:
-        return self._read(self._one_token.ask("/completions", {"prompt": prompt} | form))
+        """Only its logprobs are kept. Answers are judged in `generate`'s replies."""
+        return replace(self._read(self._one_token.ask("/completions", {"prompt": prompt} | form)), answer=None)
 
     def _try(self, prompt: Prompt, form: Json) -> Reply | None:
         """None if it refuses that form, or makes more or fewer tokens of a prompt that is given as ids."""
@@ -84,7 +101,7 @@ class Server:
         return reply
 
     def _from_ollama(self, prompt: Prompt) -> Reply | None:
-        answer = ollama.next_token(self.client, prompt) if isinstance(prompt, str) else None
+        answer = ollama.generate(self.client, prompt) if isinstance(prompt, str) else None
         return self._read(answer) if answer else None
 
     def _next_token(self, way: Way, prompt: Prompt) -> Known:
@@ -94,24 +111,24 @@ class Server:
 
     def _after_each(self, prefixes: Sequence[Prompt]) -> list[Known] | None:
         """None if no way of asking works. The longest is tried first, so a text that is too long fails at once."""
-        ways: list[Way] = [partial(self._from_completions, form) for form in _TOKEN_FORMS]
+        ways: list[Way] = [partial(self._from_completions, form) for form in _token_forms(prefixes[-1])]
         for way in [*ways, self._from_ollama]:
             if last := self._next_token(way, prefixes[-1]):
                 rest = progress(prefixes[:-1], "Asking at each prefix", unit="token", mininterval=1)
                 return [*(self._next_token(way, prefix) for prefix in rest), last]
         return None
 
-    def score(self, prompt: Prompt) -> Reply | None:
+    def score(self, prompt: Prompt, start: int = 1) -> Reply | None:
         if reply := self._whole_prompt(prompt):
             return reply
         if isinstance(prompt, str):
             return None
-        logprobs = self._after_each([prompt[:length] for length in range(1, len(prompt) + 1)])
+        logprobs = self._after_each([prompt[:length] for length in range(start, len(prompt) + 1)])
         if logprobs is None:
             return None
         self._prompt_forms = []
         self.notes = [f"{self.name} does not score a prompt, so it was asked for one token after each prefix."]
-        return Reply([UNKNOWN] * (len(prompt) + 1), [{}, *logprobs], len(prompt), self._names)
+        return Reply([UNKNOWN] * (len(prompt) + 1), [{} for _ in range(start)] + logprobs, len(prompt), self._names)
 
     def after_each(self, prefixes: list[str]) -> Reply:
         self._refusal = None
@@ -119,3 +136,26 @@ class Server:
         if logprobs is None:
             raise self._refusal or LabError(f"{self.name} returns no logprobs, however they are asked for.")
         return Reply([UNKNOWN] * (len(prefixes) + 1), [{}, *logprobs], len(prefixes), self._names)
+
+    def _ask_to_generate(self, prompt: Prompt | Chat, tokens: int, fields: Json) -> Iterator[Json]:
+        """Its answers to each way of asking that it takes, the best way first."""
+        endpoint, name = ("/chat/completions", "messages") if is_chat(prompt) else ("/completions", "prompt")
+        request = {name: prompt, "max_tokens": tokens, "temperature": 0} | fields
+        best, plain = _token_forms(prompt)
+        for form in (best | _NO_PENALTY, plain | _NO_PENALTY, plain):
+            with suppress(Refused):
+                answer = self.client.api(endpoint, request | form)
+                if ollama.gave(answer):  # which cannot turn its penalty off here
+                    break
+                yield answer
+        if isinstance(prompt, str) and (answer := ollama.generate(self.client, prompt, tokens)):
+            yield answer
+
+    def generate(self, prompt: Prompt | Chat, tokens: int, fields: Json = None) -> Reply | None:
+        """A greedy reply with its logprobs. None if it gives none, or changes a prompt that is given as ids."""
+        for answer in self._ask_to_generate(prompt, tokens, fields or {}):
+            reply = self._read(answer)
+            is_changed = isinstance(prompt[0], int) and reply.prompt_length not in (None, len(prompt))
+            if reply.tokens and not reply.holds_prompt and not is_changed:
+                return reply
+        return None

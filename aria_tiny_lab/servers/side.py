@@ -23,17 +23,31 @@ class Tokenised:
         return [token for token in self.tokens if isinstance(token, int)]
 
 
+@dataclass(frozen=True)
+class Readback:
+    """What a model's own tokenizer and EOS make of the tokens that a server generated."""
+
+    spellings: list[str]  # the texts that they may rightly be given as; none if the model has no tokenizer
+    echoes: list[str]  # the same, with the prompt in front
+    first_eos: int | None  # its position among them
+    could_end: bool  # the last one is a special token, or an EOS is among the best choices after it
+
+
 class Side(Protocol):
     name: str
     model: str
     notes: list[str]  # on how it had to be asked
     bits_per_weight: float | None  # if a server says
+    has_routers: bool  # only a model's config can show that
 
     def tokenise(self, prompt: str | Chat) -> Tokenised | None:
         """None if it does not say."""
 
-    def score(self, prompt: str | list[int]) -> Reply | None:
-        """The logprobs at each position. None if it cannot score a prompt of that kind."""
+    def score(self, prompt: str | list[int], start: int = 1) -> Reply | None:
+        """The logprobs at each position, or at least from `start` on. None if it cannot score a prompt of that kind."""
+
+    def read_back(self, prompt: list[int], generated: list[int]) -> Readback | None:
+        """None from a server."""
 
     def after_each(self, prefixes: list[str]) -> Reply:
         """The logprobs of the token that follows each text, as the positions of one sequence."""

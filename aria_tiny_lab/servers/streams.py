@@ -1,5 +1,6 @@
 """Put a stream's chunks together again, into the reply that would have come without streaming."""
 
+from aria_tiny_lab.servers.answers import TEXT_FIELDS
 from aria_tiny_lab.servers.documents import Json
 
 _OF_THE_PROMPT = ("usage", "prompt_logprobs", "prompt_token_ids", "custom_id")
@@ -13,9 +14,39 @@ def _add_fields(whole: Json, chunk: Json) -> None:
     whole.update({name: chunk[name] for name in _OF_THE_PROMPT if chunk.get(name)})
 
 
+def _add_tool_call(calls: list[Json], part: Json) -> None:
+    """OpenAI sends a call in parts that share an index. A call with no index is whole."""
+    index = part.get("index")
+    call = next((call for call in calls if index is not None and call.get("index") == index), None)
+    if call is None:
+        calls.append(part)
+        return
+    function = call["function"]
+    joined_parts = {name: (function.get(name) or "") + (text or "") for name, text in part["function"].items()}
+    calls[calls.index(call)] = call | {"function": function | joined_parts}
+
+
+def _add_message(whole: Json, chunk: Json) -> None:
+    if chunk.get("restates"):
+        whole["message"] = {}
+    delta = chunk.get("delta") or {"content": chunk.get("text")}
+    for name in TEXT_FIELDS:
+        if delta.get(name) is not None:
+            message = whole.setdefault("message", {})
+            message[name] = message.get(name, "") + delta[name]
+    for part in delta.get("tool_calls") or ():
+        calls = whole.setdefault("message", {}).setdefault("tool_calls", [])
+        _add_tool_call(calls, part | {"function": part.get("function") or {}})
+
+
 def _add_choice(whole: Json, chunk: Json) -> None:
     _add_fields(whole, chunk)
+    _add_message(whole, chunk)
     whole["finish_reason"] = chunk.get("finish_reason")
+    if "stop_reason" in chunk:
+        whole["stop_reason"] = chunk["stop_reason"]
+    if chunk.get("token_ids"):
+        whole.setdefault("token_ids", []).extend(chunk["token_ids"])
     for name, entries in (chunk.get("logprobs") or {}).items():
         if not entries:
             continue

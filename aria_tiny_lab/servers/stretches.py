@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_LEAST_RATE = 0.03  # of router flips, whatever the rest of the run shows; tiny MoEs have 2 to 5%
-_NEARLY_ALL = 0.75  # of a stretch's positions
+from aria_tiny_lab.servers.thresholds import LEAST_FLIP_RATE, MANY_FLIPS
 
 
 class Stretch(NamedTuple):
@@ -25,14 +24,14 @@ def _runs(large: np.ndarray, sequences: np.ndarray) -> Iterator[np.ndarray]:
 def _groups(large: np.ndarray, labels: np.ndarray) -> Iterator[np.ndarray]:
     """The sequence, or the position across sequences, that has most large errors among those that have little else."""
     counts, sizes = np.bincount(labels, large), np.bincount(labels)
-    counts[counts < _NEARLY_ALL * sizes] = 0
+    counts[counts < (1 - MANY_FLIPS) * sizes] = 0
     if counts.any():
         yield labels == counts.argmax()
 
 
 def _chance(chosen: np.ndarray, large: np.ndarray) -> float:
     size, hits = int(chosen.sum()), int(large[chosen].sum())
-    rate = max(large[~chosen].sum() / max(len(large) - size, 1), _LEAST_RATE)
+    rate = max(large[~chosen].sum() / max(len(large) - size, 1), LEAST_FLIP_RATE)
     log_ways = math.lgamma(size + 1) - math.lgamma(hits + 1) - math.lgamma(size - hits + 1)
     return len(large) * math.exp(min(log_ways + hits * math.log(rate), 0))
 

@@ -69,7 +69,7 @@ def _ask_for_a_token(one_token: OneToken, prompt: str | Chat) -> Tokenised | Non
                 raise
             return None
         if isinstance(prompt, str) and ollama.gave(answer):
-            answer = ollama.next_token(one_token.client, prompt)
+            answer = ollama.generate(one_token.client, prompt)
         return _read_answer(answer)
     return None
 

@@ -17,9 +17,14 @@ from aria_tiny_lab.servers.client import ATTEMPTS, Client
 def echo(body):
     if "max_tokens" not in body or "prompt" not in body:
         return 404, {}  # it has completions alone
-    words = [*body["prompt"].split(), "next"]
-    tops = [None, *({word: -0.31, "other": -1.77} for word in words[1:])]
-    logprobs = {"tokens": words, "token_logprobs": [None] + [-0.31] * (len(words) - 1), "top_logprobs": tops}
+    words = [" next"] * body["max_tokens"]
+    logprobs = {"tokens": words, "token_logprobs": [-0.31] * len(words)}
+    logprobs["top_logprobs"] = [{" next": -0.31, " other": -1.77}] * len(words)
+    if body.get("echo"):
+        prompt = body["prompt"].split()
+        logprobs["tokens"] = prompt + words
+        logprobs["token_logprobs"] = [None] + [-0.31] * (len(prompt + words) - 1)
+        logprobs["top_logprobs"] = [None] + [{" next": -0.31, " other": -1.77}] * (len(prompt + words) - 1)
     return 200, {"choices": [{"logprobs": logprobs}]}
 
 
@@ -62,8 +67,8 @@ def server(monkeypatch):
 def test_both_servers_score_the_same_text_each_with_its_key(server, monkeypatch, suffix):
     monkeypatch.setenv("ARIA_LAB_API_KEY_B", "sk-other")
     report = compare(server.url, server.url + suffix, "one two three")
-    assert report.verdict == "rounding noise" and len(report.table) == 3
-    assert server.keys[:2] == server.keys[-2:] == ["Bearer sk-secret", "Bearer sk-other"]
+    assert report.verdict == "rounding noise" and report.coverage.decoded_tokens
+    assert server.keys[:2] == ["Bearer sk-secret", "Bearer sk-other"] and len(set(server.keys)) == 2
     assert "sk-" not in f"{report}{report.provenance}"
 
 

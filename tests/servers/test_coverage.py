@@ -90,14 +90,14 @@ def test_float32_arrays_on_no_grid_raise_without_being_told_their_dtype(apart):
         assert_logprobs_agree(5 * logits, 5 * logits + apart * noise)
 
 
-def test_strict_fails_what_would_only_warn_and_nothing_compared_always_fails():
+def test_inconclusive_fails_unless_strict_is_off_and_nothing_compared_always_fails():
     a, b = sound_pair((1, 4, 500))
     with pytest.warns(UserWarning, match="too few positions"):
-        assert_logprobs_agree(a, b)
+        assert_logprobs_agree(a, b, strict=False)
     with pytest.raises(AssertionError, match="inconclusive"):
-        assert_logprobs_agree(a, b, strict=True)
+        assert_logprobs_agree(a, b)
     with pytest.raises(AssertionError, match="No position can be compared"):
-        assert_logprobs_agree([Reply([1], [{}])], [Reply([1], [{}])])
+        assert_logprobs_agree([Reply([1], [{}])], [Reply([1], [{}])], strict=False)
 
 
 @pytest.mark.parametrize("as_replies", [False, True])
@@ -113,7 +113,7 @@ def test_float16_is_held_to_float16s_noise(as_replies):
 
     assert verdict((logits + 0.003 * noise).half(), "float16") == "rounding noise"
     assert verdict(logits + 0.12 * noise, "float16") == verdict((logits + 0.12 * noise).half(), "float16")
-    assert verdict(logits + 0.12 * noise, "float16") == "precision defect"
+    assert verdict(logits + 0.12 * noise, "float16") == "logic bug"
     assert not verdict(logits + 0.12 * noise, "bfloat16").is_fault
 
 
@@ -169,13 +169,17 @@ def test_in_float32_a_row_or_a_stretch_that_is_a_little_off_raises(part, place):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_unlikely_tokens_that_are_missing_at_one_position_are_not_noise(dtype):
+def test_unlikely_tokens_that_are_missing_at_one_position_are_masked(dtype):
     a = 3 * torch.randn(12, 500, generator=torch.Generator().manual_seed(0)).to(dtype)
     a[:, 400:] -= 20
     b = a.clone()
     b[7, 400:] = -math.inf
     report = compare_logprobs(a, b)
-    assert report.verdict == "inconclusive" and "position 7" in str(report)
+    assert (report.verdict, report.location, report.cause_kind) == (
+        "logic bug",
+        "sequence 0, position 7",
+        "masked token",
+    )
 
 
 @pytest.mark.parametrize("value", [None, -9999.0, math.nan, -25.0])

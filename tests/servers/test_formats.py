@@ -192,7 +192,7 @@ def test_what_cannot_be_read_is_refused_with_the_cause(text, message):
     ("error", "dtype", "undeclared", "declared"),
     [
         (0, None, "rounding noise", "rounding noise"),
-        (0.12, "float16", "precision defect", "inconclusive"),
+        (0.12, "float16", "logic bug", "inconclusive"),
         (0.9, None, "logic bug", "inconclusive"),
     ],
 )

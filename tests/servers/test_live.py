@@ -3,6 +3,7 @@
 import copy
 import json
 import threading
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -10,8 +11,10 @@ import torch
 from support import WORDS, small_model, word_tokenizer
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.cli import run
 from aria_tiny_lab.diagnosis.prompt import tokens_of
 from aria_tiny_lab.runs.compare import compare
+from aria_tiny_lab.runs.scored_model import ScoredModel
 
 TEXT = " ".join(WORDS[:14])
 
@@ -23,10 +26,14 @@ class Engine:
         self.model, self.habit, self.tokenizer = copy.deepcopy(model), habit, word_tokenizer()
         self.base = ""
         self.added = []  # tokens that a request gets in front, and /tokenize does not
+        self.decoder = self.model  # what computes every token after the first
+        self.rank = 0  # of the token that the sampler takes
+        self.eos = model.config.eos_token_id
+        self.deliver = lambda choice, body: None  # may change a choice before it is sent
 
-    def tops(self, ids):
+    def tops(self, ids, model=None):
         with torch.no_grad():
-            best = self.model(torch.tensor([ids])).logits[0].log_softmax(-1).topk(5)
+            best = (model or self.model)(torch.tensor([ids])).logits[0].log_softmax(-1).topk(5)
         return [dict(zip(*row, strict=True)) for row in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
     def ids(self, body):
@@ -35,13 +42,25 @@ class Engine:
             return prompt
         return self.added + tokens_of(self.tokenizer, prompt)
 
-    def next_token(self, ids):
-        listed = [
-            {"token": self.tokenizer.decode([token]), "logprob": value}
-            | ({"id": token} if self.habit == "llama.cpp" else {})
-            for token, value in self.tops(ids)[-1].items()
-        ]
-        return [listed[0] | {"top_logprobs": listed}]
+    def entry(self, token, logprob):
+        text = self.spelt(token)
+        if self.habit == "vLLM":
+            return {"token": f"token_id:{token}", "bytes": list(text.encode()), "logprob": logprob}
+        return {"token": text, "logprob": logprob} | ({"id": token} if self.habit == "llama.cpp" else {})
+
+    def spelt(self, token):
+        return f" {self.tokenizer.decode([token])}"
+
+    def generate(self, ids, count):
+        """The entries of the new tokens, their text, and why it ended."""
+        entries, new = [], []
+        while len(new) < count and self.eos not in new:
+            top = self.tops(ids + new, self.decoder if new else self.model)[-1]
+            listed = [self.entry(*each) for each in top.items()]
+            new.append(list(top)[self.rank])
+            entries.append(listed[self.rank] | {"top_logprobs": listed})
+        text = "".join(self.spelt(token) for token in new if token not in self.tokenizer.all_special_ids + [self.eos])
+        return entries, text, "stop" if self.eos in new else "length"
 
     def complete(self, body):
         is_by_id = "prompt" in body and not isinstance(body["prompt"], str)
@@ -49,15 +68,18 @@ class Engine:
             return 400, {"error": "the prompt must be a string"}
         ids, choice = self.ids(body), {}
         answer = {"choices": [choice], "usage": {"prompt_tokens": len(ids)}}
+        if self.habit == "vLLM":
+            choice["prompt_token_ids"] = ids
         if self.habit == "Ollama":
             answer["usage"]["prompt_tokens"] += 9 * ("prompt" in body)  # it wraps a text in the chat template
             answer["system_fingerprint"] = "fp_ollama"
-        elif self.habit == "vLLM":
-            choice["prompt_token_ids"] = ids
+        elif self.habit == "vLLM" and body.get("max_tokens", 1) == 1:
             rows = [{key: {"logprob": value} for key, value in top.items()} for top in self.tops(ids)[:-1]]
             choice["prompt_logprobs"] = [None, *rows]
         else:
-            choice["logprobs"] = {"content": self.next_token(ids)}
+            entries, text, finish = self.generate(ids, body.get("max_tokens", 1))
+            choice |= {"logprobs": {"content": entries}, "message": {"content": text}, "finish_reason": finish}
+            self.deliver(choice, body)
         return 200, answer
 
     def answer(self, path, body):
@@ -73,7 +95,9 @@ class Engine:
             return 200, {"prompt": text}
         if (path, self.habit) == ("/api/generate", "Ollama"):
             ids = self.ids(body)
-            return 200, {"done": True, "prompt_eval_count": len(ids), "logprobs": self.next_token(ids)}
+            entries, text, finish = self.generate(ids, body["options"]["num_predict"])
+            ending = {"done": True, "done_reason": finish, "prompt_eval_count": len(ids)}
+            return 200, {"response": text, "logprobs": entries} | ending
         return 404, {"error": "not found"}
 
 
@@ -108,15 +132,16 @@ def folder(model, tmp_path_factory):
 
 @pytest.fixture
 def serve(model):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with ExitStack() as servers:
 
         def start(habit):
+            server = servers.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
             server.engine = Engine(model, habit)
+            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+            servers.callback(server.shutdown)
             return f"http://127.0.0.1:{server.server_port}", server.engine
 
         yield start
-        server.shutdown()
 
 
 def spoil(model):
@@ -178,3 +203,120 @@ def test_saved_replies_are_replayed_in_a_model(folder, model, tmp_path):
     engine.habit = "llama.cpp"
     with pytest.raises(LabError, match="only if they hold all their tokens"):
         compare(folder, saved(TEXT))
+
+
+@pytest.mark.parametrize("habit", ["vLLM", "llama.cpp", "Ollama", "gateway"])
+def test_a_fault_in_one_token_steps_alone_is_placed_in_decoding(folder, serve, habit):
+    url, engine = serve(habit)
+    engine.decoder = copy.deepcopy(engine.model)
+    attention = engine.decoder.model.layers[0].self_attn
+    attention.register_forward_hook(lambda module, args, output: (0 * output[0], *output[1:]))
+    for reference in (folder, serve(habit)[0]):
+        report = compare(reference, url, TEXT)
+        assert report.verdict == "logic bug" and report.location.endswith("position 1, in decoding"), report
+
+
+def take_the_second_best(engine):
+    engine.rank = 1
+
+
+def garble(engine):
+    engine.deliver = lambda choice, body: choice.update(message={"content": "!!!!"})
+
+
+def lose_the_spaces(engine):
+    engine.deliver = lambda choice, body: choice.update(
+        message={"content": choice["message"]["content"].replace(" ", "")}
+    )
+
+
+def claim_to_have_stopped(engine):
+    engine.deliver = lambda choice, body: choice.update(finish_reason="stop")
+
+
+def stop_at_a_word(engine):
+    ids = tokens_of(engine.tokenizer, TEXT)[:7]
+    engine.eos = int(Engine(engine.model, "vLLM").generate(ids, 4)[0][-1]["token"].removeprefix("token_id:"))
+
+
+@pytest.mark.parametrize(
+    ("plant", "place", "kind"),
+    [
+        (take_the_second_best, "sampler", "wrong token"),
+        (garble, "text", "text"),
+        (lose_the_spaces, "text", "text"),
+        (claim_to_have_stopped, "text", "stop"),
+        (stop_at_a_word, "text", "stop"),
+    ],
+)
+def test_what_a_server_delivers_is_judged_against_a_model_or_a_server(folder, serve, plant, place, kind):
+    url, engine = serve("vLLM")
+    plant(engine)
+    for reference in (folder, serve("vLLM")[0]):
+        report = compare(reference, url, TEXT)
+        assert report.verdict == "logic bug" and (place, kind) in [(each.place, each.kind) for each in report.findings]
+
+
+def test_a_server_must_stop_at_the_models_eos(model, serve, tmp_path):
+    url, engine = serve("vLLM")
+    stop_at_a_word(engine)
+    model = copy.deepcopy(model)
+    model.generation_config.eos_token_id = engine.eos
+    model.save_pretrained(tmp_path)
+    word_tokenizer().save_pretrained(tmp_path)
+    assert compare(tmp_path, url, TEXT).verdict == "rounding noise"
+    engine.eos = None
+    report = compare(tmp_path, url, TEXT)
+    assert (report.location, report.cause_kind) == ("text", "stop") and "does not stop" in report.cause
+
+
+def test_two_servers_must_parse_the_same_tool_call(serve):
+    def parser(line):
+        def deliver(choice, body):
+            if "tools" in body:
+                call = {"function": {"name": "append", "arguments": json.dumps({"line": line})}}
+                choice.update(message={"tool_calls": [call]}, finish_reason="tool_calls")
+
+        return deliver
+
+    (a, reference), (b, candidate) = serve("vLLM"), serve("vLLM")
+    assert "tool calls" in compare(a, b, TEXT).coverage.not_exercised
+    reference.deliver = candidate.deliver = parser("    pass")
+    report = compare(a, b, TEXT)
+    assert report.verdict == "rounding noise" and not report.coverage.not_exercised
+    candidate.deliver = parser("pass")
+    report = compare(a, b, TEXT)
+    assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "parser", "tool call")
+
+
+def test_a_server_that_never_decodes_is_not_clean(folder, serve):
+    url, engine = serve("llama.cpp")
+    generate = engine.generate
+    engine.generate = lambda ids, count: generate(ids, 1)
+    report = compare(folder, url, TEXT)
+    assert report.verdict == "inconclusive" and report.doubt.kind == "decoding not tested"
+
+
+def test_a_saved_generation_is_read_back_by_a_model(folder, model, tmp_path):
+    def judged(engine):
+        (tmp_path / "reply").write_text(json.dumps(engine.complete({"prompt": TEXT, "max_tokens": 9})[1]))
+        return compare(folder, tmp_path / "reply")
+
+    engine = Engine(model, "vLLM")
+    assert judged(engine).verdict == "rounding noise"
+    engine.rank = 1  # which a temperature could have caused
+    assert judged(engine).doubt.kind == "sampled"
+    garble(engine)
+    assert judged(engine).location == "text"
+
+
+def test_a_chat_is_scored_as_its_tokens_and_not_as_json(folder, tmp_path, capsys):
+    chat = [{"role": "user", "content": TEXT}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}) + "\n")
+    assert run(["compare", str(folder), str(folder), "--text", str(tmp_path / "chat.jsonl"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["coverage"]["tokens"] == len(tokens_of(word_tokenizer(), chat))
+
+
+def test_a_models_config_says_whether_it_has_routers(folder, tmp_path):
+    small_model("mixtral", num_local_experts=4).save_pretrained(tmp_path)
+    assert ScoredModel(str(tmp_path)).has_routers and not ScoredModel(str(folder)).has_routers

@@ -50,12 +50,15 @@ def test_logprobs_that_do_not_add_up_to_one_are_not_mended():
     assert compare_logprobs(logprobs, logprobs - 0.5).verdict.is_fault
 
 
-def test_a_few_router_flips_pass_and_many_do_not():
+def test_a_few_router_flips_pass_in_a_model_with_routers_and_many_do_not():
     logits, noise = draw()
     logits, noise = logits / 5, noise / 3
     for flips, verdict in ((1, "rounding noise"), (6, "inconclusive"), (12, "logic bug")):
         size = torch.tensor([1] * flips + [0.05] * (32 - flips))[:, None]
-        assert compare_logprobs(logits.bfloat16(), (logits + size * noise).bfloat16()).verdict == verdict
+        sides = logits.bfloat16(), (logits + size * noise).bfloat16()
+        assert compare_logprobs(*sides, moe=True).verdict == verdict
+        without_routers = compare_logprobs(*sides)
+        assert without_routers.verdict == "logic bug" and ("--moe" in str(without_routers)) == (flips == 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -71,7 +74,7 @@ def test_one_confident_flip_is_a_fault_and_is_shown_with_its_margin(dtype):
 def test_a_small_error_is_inconclusive_until_the_dtype_is_known():
     logits, noise = draw()
     with pytest.warns(UserWarning, match="Say which dtype"):
-        assert_logprobs_agree(logits, logits + 0.02 * noise)
+        assert_logprobs_agree(logits, logits + 0.02 * noise, strict=False)
     assert compare_logprobs(logits, logits + 0.02 * noise, "float32").verdict.is_fault
     assert compare_logprobs(logits, logits + 0.02 * noise, torch.bfloat16).verdict == "rounding noise"
 

@@ -1,0 +1,162 @@
+"""Judge what a reply delivers. The same tokens must give the same text, the same stop and the same tool calls.
+
+No rounding can change these, so each difference is a logic bug. Its place is the stage that made it: the sampler picks
+the tokens, the text stage spells them and decides when to stop, and the parser splits off reasoning and tool calls.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from aria_tiny_lab.diagnosis.findings import Finding, doubt, logic_bug
+from aria_tiny_lab.diagnosis.prompt import SPECIAL
+from aria_tiny_lab.servers import sampler
+from aria_tiny_lab.servers.answers import UNSTATED, Answer
+from aria_tiny_lab.servers.pairing import first_difference
+from aria_tiny_lab.servers.replies import Reply
+from aria_tiny_lab.servers.thresholds import CONFIDENT_LEAD
+
+TEXT, PARSER = "text", "parser"
+_SHOWN = 30  # characters on each side of a difference
+# What a token's own text does not show reliably: special tokens, spaces, and parts of a character.
+_UNRELIABLE = re.compile(rf"{SPECIAL.pattern}|\\x[0-9a-f]{{2}}|[^!-~]")
+
+
+def contrast(expected: str, got: str) -> str:
+    """Both texts around the first character at which they differ."""
+    at = len(os.path.commonprefix([expected, got]))
+    shown = slice(max(at - _SHOWN, 0), at + _SHOWN)
+    return f"{got[shown]!r} for {expected[shown]!r}"
+
+
+def wrong_stop(sentence: str) -> Finding:
+    return logic_bug("stop", sentence).at(TEXT)
+
+
+def _text_of(answer: Answer) -> str:
+    """Parsers differ in how much of the white space around reasoning and tool calls they keep."""
+    text = answer.text or ""
+    if answer.reasoning:
+        text = text.lstrip("\n")
+    return text.rstrip() if answer.tool_calls else text
+
+
+def _calls_of(answer: Answer) -> str:
+    return "; ".join(f"{call.name}({call.arguments})" for call in answer.tool_calls) or "no call"
+
+
+def _differences(a: Answer, b: Answer, is_echo: bool, what: str) -> Iterator[Finding]:
+    """Between the answers of two replies that have the same tokens."""
+    same = f"both sides generate the same tokens in {what}, but"
+    if a.tool_calls != b.tool_calls:
+        sentence = f"{same} the tool calls differ. The candidate has {contrast(_calls_of(a), _calls_of(b))}."
+        yield logic_bug("tool call", sentence).at(PARSER)
+    if a.reasoning.strip() != b.reasoning.strip():
+        sentence = f"{same} the reasoning differs. The candidate has {contrast(a.reasoning, b.reasoning)}."
+        yield logic_bug("reasoning", sentence).at(PARSER)
+
+    expected, got = _text_of(a), _text_of(b)
+    if is_echo and bool(a.token_ids) != bool(b.token_ids):  # with the ids, vLLM leaves the prompt out of the text
+        length = min(len(expected), len(got))
+        expected, got = expected[len(expected) - length :], got[len(got) - length :]
+    if expected != got and None in (a.text, b.text):
+        yield doubt("not compared", f"Only one side holds the text of {what}. Save both replies whole.")
+    elif expected != got:
+        yield logic_bug("text", f"{same} the text differs. The candidate has {contrast(expected, got)}.").at(TEXT)
+
+    reasons = a.finish_reason, b.finish_reason
+    if reasons[0] != reasons[1] and UNSTATED not in reasons:
+        if None in reasons:
+            yield doubt("not compared", f"One side never says why {what} ended, as when a stream breaks off.")
+        else:
+            yield wrong_stop(f"{same} the candidate's finish reason is {reasons[1]!r}, for {reasons[0]!r}.")
+    elif a.stop_reason != b.stop_reason and UNSTATED not in (a.stop_reason, b.stop_reason):
+        yield wrong_stop(f"{same} the candidate's stop reason is {b.stop_reason!r}, for {a.stop_reason!r}.")
+
+
+def _could_end_at(reply: Reply, position: int) -> bool:
+    """Whether a special token is nearly the best there. llama.cpp spells those as empty texts."""
+    known = reply.logprobs[position]
+    least = max(known.values(), default=0) - CONFIDENT_LEAD
+    rivals = [str(reply.names.get(token, token)) for token, logprob in known.items() if logprob >= least]
+    return any(not name or SPECIAL.fullmatch(name) for name in rivals)
+
+
+def _one_stops_sooner(a: Reply, b: Reply, what: str) -> Iterator[Finding]:
+    """Some servers list no logprobs for an EOS or a stop string, so a shorter list alone shows nothing."""
+    short, long = sorted((a, b), key=lambda reply: len(reply.tokens))
+    assert short.answer and long.answer
+    if short.answer.finish_reason not in ("stop", "tool_calls") or not short.tokens:
+        return
+    if (_text_of(short.answer), short.answer.tool_calls) == (_text_of(long.answer), long.answer.tool_calls):
+        return
+    if not _could_end_at(long, len(short.tokens)):
+        stops, goes_on = ("reference", "candidate") if short is a else ("candidate", "reference")
+        yield wrong_stop(
+            f"the {stops} stops {what} after {len(short.generated)} tokens, and the {goes_on} goes on after the same "
+            "tokens. Compare their stop tokens and stop strings."
+        )
+
+
+def is_spelt_by_its_tokens(reply: Reply) -> bool:
+    """Whether the text has the visible ASCII characters of the tokens, in order. A stop string may be cut off."""
+    assert reply.answer
+    spelt = _UNRELIABLE.sub("", "".join(reply.pieces))
+    delivered = _UNRELIABLE.sub("", reply.answer.text or "")
+    if reply.answer.reasoning:  # the tokens also hold the markers that part it from the text
+        return _UNRELIABLE.sub("", reply.answer.reasoning) in spelt and delivered in spelt
+    return delivered == spelt or (reply.answer.finish_reason == "stop" and spelt.startswith(delivered))
+
+
+def misspelt(reply: Reply, spelt: str, what: str) -> Finding:
+    assert reply.answer
+    difference = contrast(spelt, reply.answer.text or "")
+    return logic_bug("text", f"the text of {what} is not what its tokens spell. It has {difference}.").at(TEXT)
+
+
+def _after_parting(a: Reply, b: Reply, what: str) -> Iterator[Finding]:
+    """Each text can still be held to its own tokens, if the reference shows that this server spells them plainly."""
+    assert a.answer and b.answer
+    if a.spells_its_tokens and b.spells_its_tokens and is_spelt_by_its_tokens(a):
+        if not is_spelt_by_its_tokens(b):
+            yield misspelt(b, "".join(b.pieces), f"the candidate's {what}")
+    elif any(_differences(a.answer, b.answer, a.holds_prompt, what)):
+        yield doubt("not compared", f"The two sides generate other tokens in {what}, so its text was not compared.")
+
+
+def judge_answers(a: Reply, b: Reply, what: str) -> Iterator[Finding]:
+    """`a` and `b` answer the same request, and name their tokens alike."""
+    if not (a.answer and b.answer):
+        return
+    ids = a.answer.token_ids, b.answer.token_ids
+    lists_its_tokens = len(a.tokens) > a.given
+    if first_difference(a, b) is not None:
+        yield from _after_parting(a, b, what)
+    elif len(a.tokens) != len(b.tokens):
+        yield from _one_stops_sooner(a, b, what)
+    elif lists_its_tokens or (all(ids) and ids[0] == ids[1]):
+        yield from _differences(a.answer, b.answer, a.holds_prompt, what)
+    elif any(_differences(a.answer, b.answer, a.holds_prompt, what)):
+        yield doubt("not compared", f'The answers differ after {what}, and have no logprobs. Ask with "logprobs" too.')
+
+
+def _judge_parting(a: Reply, b: Reply, sequence: int) -> Iterator[Finding]:
+    """Where two greedy replies part, each has taken its own first choice, and their logprobs show the rest."""
+    parting = first_difference(a, b)
+    if parting is None:
+        return
+    for side, reply, witness in (("candidate", b, a), ("reference", a, b)):
+        if sampler.shortfall(reply, parting):
+            yield sampler.judge_worse_token(reply, parting, witness, f"the {side}'s sequence {sequence}")
+            return
+
+
+def judge_saved_answers(pairs: Sequence[tuple[Reply, Reply]]) -> Iterator[Finding]:
+    for sequence, (a, b) in enumerate(pairs):
+        if not (a.answer and b.answer):
+            continue
+        yield from _judge_parting(a, b, sequence)
+        for side, reply in (("candidate", b), ("reference", a)):
+            if wrong_id := sampler.judge_returned_ids(reply, f"the {side}'s sequence {sequence}"):
+                yield wrong_id
+        yield from judge_answers(a, b, f"sequence {sequence}")

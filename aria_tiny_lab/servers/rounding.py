@@ -1,0 +1,75 @@
+"""Which rounding may two runs differ by, and is an error that exceeds it a precision defect or a logic bug?
+
+Logits that were rounded to 16 bits lie on a grid, which shows in their logprobs. That grid is the one rounding that
+outputs can prove. So an error is a precision defect only if the values lie on a coarser grid than the declared dtype
+has, and that grid's rounding covers the error.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from aria_tiny_lab.diagnosis.findings import Gravity, doubt, precision_defect
+from aria_tiny_lab.servers.evidence import Blame, Evidence
+from aria_tiny_lab.servers.positions import Alignment
+from aria_tiny_lab.servers.thresholds import FLOAT32_STEP
+
+_BFLOAT16_ROUNDOFF = 2**-8  # logits near zero have a fine grid, and are no less noisy for that
+_FLOAT16_STEP = 1 / 8  # of bfloat16's, since it has three more bits
+
+
+class Steps(NamedTuple):
+    own: float  # of the dtype that should have run
+    widest: float  # what any 16-bit dtype could excuse
+    shows_lost_bits: bool  # the values lie on a coarser grid than the declared dtype has
+
+
+def steps_of(alignment: Alignment, dtype: str | None) -> Steps:
+    positions = alignment.positions
+    grid = float(np.quantile([each.grid for each in positions], 0.5, method="lower"))
+    least = float(np.median([each.spread for each in positions])) * _BFLOAT16_ROUNDOFF
+    assumed = float(np.median([each.assumed_step for each in positions]))
+    step = max(grid, least) if grid else assumed
+    if dtype == "float32" or not (dtype or grid):
+        return Steps(FLOAT32_STEP, max(step, FLOAT32_STEP), shows_lost_bits=bool(grid))
+    if dtype != "float16":
+        return Steps(max(step, FLOAT32_STEP), max(step, FLOAT32_STEP), shows_lost_bits=False)
+    is_bfloat16 = alignment.dtype == "bfloat16"
+    is_its_own_grid = grid and not alignment.hides_grid and not is_bfloat16
+    own = max(grid, least * _FLOAT16_STEP) if is_its_own_grid else step * _FLOAT16_STEP
+    return Steps(max(own, FLOAT32_STEP), max(step, assumed), shows_lost_bits=is_bfloat16)
+
+
+def _proves_float32(evidence: Evidence) -> bool:
+    """A 16-bit model disturbs every position. So float32 arrays that agree closely anywhere are from a float32 run."""
+    return evidence.alignment.dtype == "float32" and bool((evidence.column("scatter") <= FLOAT32_STEP).any())
+
+
+def _beyond_its_dtype(blame: Blame, evidence: Evidence, steps: Steps, dtype: str | None) -> Blame:
+    """`blame` is for an error that is too large for the run's own dtype, and no fault in bfloat16."""
+    found = str(blame.cause.sentence)
+    if not dtype and not _proves_float32(evidence):
+        sentence = f"{evidence.in_nats}, and the worst by {evidence.errors.max():.2g}: too much for float32, and "
+        sentence += "possible in 16 bits. Say which dtype ran, with --dtype or dtype=."
+        return Blame(doubt("unknown dtype", sentence), blame.blamed)
+    if blame.cause.gravity == Gravity.DOUBT:
+        return blame
+    too_much = f"That is too much for {dtype or 'float32'}"
+    if steps.shows_lost_bits:
+        sentence = f"{found} {too_much}. The logits lie on the grid of a narrower dtype, whose rounding is that large."
+        return Blame(precision_defect("too few bits", sentence, typical=evidence.typical), blame.blamed)
+    sentence = f"{found} {too_much}, and the logits lie on no coarser grid that would explain it."
+    return Blame(replace(blame.cause, sentence=sentence), blame.blamed)
+
+
+def weigh(alignment: Alignment, dtype: str | None, moe: bool) -> tuple[Evidence, Blame | None]:
+    """The evidence at the run's own rounding, and the fault or doubt that it gives, if any."""
+    steps = steps_of(alignment, dtype)
+    evidence = Evidence(alignment, steps.own, moe)
+    blame = evidence.fault() or evidence.doubt()
+    if blame is None or steps.own == steps.widest:
+        return evidence, blame
+    if beyond_any_dtype := Evidence(alignment, steps.widest, moe).fault():
+        return evidence, beyond_any_dtype
+    return evidence, _beyond_its_dtype(blame, evidence, steps, dtype)
