@@ -27,6 +27,7 @@ from aria_tiny_lab.runs.starts import config_for
 from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
 from aria_tiny_lab.vllm_engine.engine import TESTED, LiveVllm, VllmEngine, why_not
+from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 
 STAND_INS = DATA / "stand_ins"
 
@@ -60,8 +61,24 @@ class Running:
         return pd.DataFrame({"request": requests, "position": positions, "step": steps - steps.min(), "error": errors})
 
 
+class _OnTheCpu(VllmEngine):
+    """vLLM through the CPU plugin, even where there is a GPU.
+
+    The chapters' faults were chosen for this route. On a GPU, each release would also need a whole environment.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.runtime = runtime
+        self.notes[:] = runtime.notes()
+        self.versions["vllm"] = runtime.version
+
+    def device(self, tp: int) -> str:
+        return "cpu"
+
+
 class Bench:
-    """`edits` are made in a copy of the release. A model is the name of a stand-in, and runs in float32."""
+    """`edits` are made in a copy of the release. A model is the name of a stand-in, and runs in float32 on the CPU."""
 
     def __init__(self, release: str = TESTED, edits: Sequence[Edit] = ()) -> None:
         self.release, self.edits = release, edits
@@ -80,8 +97,8 @@ class Bench:
 
     def _new_engine(self) -> VllmEngine:
         if self.edits:
-            return VllmEngine(python=patched(self.release, self.edits, self.folder))
-        return VllmEngine(vllm=self.release)
+            return _OnTheCpu(choose_runtime(None, patched(self.release, self.edits, self.folder)))
+        return _OnTheCpu(choose_runtime(self.release, None))
 
     def _options(self, model: str, changes: dict[str, Any], **options: Any) -> Options:
         folder = self.folder / model

@@ -16,11 +16,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
-from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.fetching import intact, is_intact, pip
 from aria_tiny_lab.files import cache_dir
-from aria_tiny_lab.models.cache import cached
 
 OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.36.0")
 LATEST = "latest"
@@ -31,21 +31,11 @@ _COMPILED = re.compile(r"\.(so|cubin)(\.[0-9.]+)?$")
 _WHEELS_ONLY = ("--only-binary=vllm", "--no-cache-dir")
 
 
-def _pip(*arguments: str, show: bool = False) -> str:
-    """pip knows the user's index and credentials. With `show`, a terminal sees its progress bar."""
-    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
-    output = sys.stderr if show and sys.stderr.isatty() else subprocess.PIPE
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE, text=True)
-    if done.returncode:
-        raise OSError(one_line(done.stderr.strip().rpartition("\n")[2], 200))
-    return done.stdout or ""
-
-
 @cache
 def published() -> list[Version]:
     """Every release that the lab can run, oldest first."""
     try:
-        listing = _pip("index", "versions", "vllm", "--retries=1", "--only-binary=vllm")
+        listing = pip("index", "versions", "vllm", "--retries=1", "--only-binary=vllm")
     except OSError as error:
         raise LabError(f"Cannot list vLLM's releases ({error}). Check the network, or name a cached one.") from error
     names = listing.partition("Available versions:")[2].partition("\n")[0].split(",")
@@ -67,6 +57,14 @@ def parse(text: str) -> Version:
     return version
 
 
+def is_release(installed: str | None, version: Version) -> bool:
+    """Whether an installed vLLM is that release. A build for one platform, such as 0.24.0+rocm721, counts."""
+    try:
+        return installed is not None and Version(Version(installed).public) == version
+    except InvalidVersion:
+        return False
+
+
 def require_published(version: Version) -> None:
     if not version.is_prerelease and version not in published():
         raise LabError(f"vLLM has no release {version}. There are: {', '.join(map(str, published()))}.")
@@ -74,7 +72,7 @@ def require_published(version: Version) -> None:
 
 def _unpack_overlay(version: Version, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as downloads:
-        _pip("download", "--no-deps", *_WHEELS_ONLY, f"--dest={downloads}", f"vllm=={version}", show=True)
+        pip("download", "--no-deps", *_WHEELS_ONLY, f"--dest={downloads}", f"vllm=={version}", show=True)
         try:
             with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
                 wheel.extractall(folder, [name for name in wheel.namelist() if not _COMPILED.search(name)])
@@ -86,13 +84,13 @@ def _unpack_overlay(version: Version, folder: Path) -> None:
 
 def _install_environment(version: Version, folder: Path) -> None:
     venv.create(folder, symlinks=True)
-    _pip(f"--python={folder / 'bin' / 'python'}", "install", *_WHEELS_ONLY, f"vllm=={version}", show=True)
+    pip(f"--python={folder / 'bin' / 'python'}", "install", *_WHEELS_ONLY, f"vllm=={version}", show=True)
 
 
 def _fetched(version: Version, key: str, build: Callable[[Version, Path], None]) -> Path:
-    if not (cache_dir(_PART) / key).is_dir():
+    if not is_intact(cache_dir(_PART) / key):
         require_published(version)
-    return cached(key, partial(build, version), _PART, f"Fetching vLLM {version}")
+    return intact(key, partial(build, version), _PART, f"Fetching vLLM {version}")
 
 
 def overlay(version: Version) -> Path:
@@ -102,6 +100,13 @@ def overlay(version: Version) -> Path:
 
 def environment(version: Version) -> Path:
     """The interpreter of an environment with that release and all that it pins."""
+    from aria_tiny_lab.devices import rocm_architecture  # this imports torch, which an overlay need not wait for
+
+    if rocm_architecture():
+        raise LabError(
+            f"pip has only the CUDA build of vLLM {version}, which cannot use an AMD GPU. Give --python with an "
+            "environment that has its ROCm build, or set HIP_VISIBLE_DEVICES=-1 to run this release on the CPU."
+        )
     return _fetched(version, f"{version}{_WITH_GPU}", _install_environment) / "bin" / "python"
 
 
@@ -109,10 +114,10 @@ def packages_for_server(pins: list[str], version: Version) -> Path:
     """A folder that holds just those packages, to put behind this environment's."""
 
     def install(folder: Path) -> None:
-        _pip("install", "--no-deps", "--only-binary=:all:", f"--target={folder}", *pins)
+        pip("install", "--no-deps", "--only-binary=:all:", f"--target={folder}", *pins)
 
     which = hashlib.sha256(" ".join(sorted(pins)).encode()).hexdigest()[:8]  # another environment lacks others
-    return cached(f"{version}{_FOR_SERVER}.{which}", install, _PART, f"Fetching {', '.join(pins)}")
+    return intact(f"{version}{_FOR_SERVER}.{which}", install, _PART, f"Fetching {', '.join(pins)}")
 
 
 class Cached(NamedTuple):

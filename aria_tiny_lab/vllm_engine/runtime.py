@@ -153,6 +153,16 @@ def _other_interpreter(python: str | Path) -> Runtime:
     return runtime
 
 
+def _verified(runtime: Runtime, version: Version) -> Runtime:
+    """Ask the interpreter itself which vLLM it would import, so that no other release can run under this one's name."""
+    home = runtime.overlay or Path(runtime.interpreter.python).parents[1]
+    found, folder = runtime._facts["versions"].get("vllm"), runtime._facts["folder"]
+    if not (folder and Path(folder).is_relative_to(home) and releases.is_release(found, version)):
+        instead = f"vLLM {found} from {folder}" if folder else "no vLLM"
+        raise LabError(f"vLLM {version} was asked for, and {instead} would run. Check PYTHONPATH, or delete {home}.")
+    return runtime
+
+
 def choose_runtime(vllm: str | None, python: str | Path | None, on_gpu: bool = False) -> Runtime:
     """A release is fetched if need be. It needs an environment of its own on a GPU, or if no vLLM is installed."""
     if vllm is not None and python is not None:
@@ -162,8 +172,8 @@ def choose_runtime(vllm: str | None, python: str | Path | None, on_gpu: bool = F
     if vllm is None:
         return Runtime()
     version, installed = releases.parse(vllm), version_of("vllm")
-    if str(version) == installed:
+    if releases.is_release(installed, version):
         return Runtime()
     if on_gpu or installed is None:
-        return Runtime(str(releases.environment(version)))
-    return Runtime(overlay=releases.overlay(version))
+        return _verified(Runtime(str(releases.environment(version))), version)
+    return _verified(Runtime(overlay=releases.overlay(version)), version)

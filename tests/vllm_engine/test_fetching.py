@@ -1,6 +1,7 @@
 """Real pip fetches small wheels from a folder, so that each way to fail can be had."""
 
 import errno
+import shutil
 import sys
 import venv
 import zipfile
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import run
-from aria_tiny_lab.vllm_engine import releases
+from aria_tiny_lab.course.bench import Bench
+from aria_tiny_lab.fetching import list_contents
+from aria_tiny_lab.vllm_engine import releases, runtime
 from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 
 
@@ -77,6 +80,63 @@ def test_a_cut_download_and_a_full_disk_get_one_line_and_leave_the_cache_sound(c
     assert list(cache.iterdir()) == []
     write_wheel(tmp_path, "0.30.0")
     assert (releases.overlay(version) / "vllm/__init__.py").read_text() == "whole = True"
+
+
+def empty(folder):
+    shutil.rmtree(folder)
+    folder.mkdir()
+
+
+def put_another_release(folder):
+    shutil.rmtree(folder)
+    releases.overlay(releases.parse("0.99.0")).rename(folder)
+
+
+DAMAGE = {
+    "emptied": empty,
+    "half deleted": lambda folder: shutil.rmtree(folder / "vllm"),
+    "a file cut short": lambda folder: (folder / "vllm/__init__.py").write_text(""),
+    "another release": put_another_release,
+}
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_release_is_fetched_again_and_never_runs_as_another(cache, damage):
+    folder = releases.overlay(releases.parse("0.30.0"))
+    DAMAGE[damage](folder)
+    assert choose_runtime("0.30.0", None).folder == folder / "vllm"
+    assert (folder / "vllm/__init__.py").read_text() == "whole = True"
+    assert [path.name for path in folder.glob("*.dist-info")] == ["vllm-0.30.0.dist-info"]
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(("damage", "instead"), [("emptied", "0.24.0"), ("another release", "0.99.0")])
+def test_the_interpreter_itself_is_asked_which_release_it_would_run(cache, damage, instead):
+    folder = releases.overlay(releases.parse("0.30.0"))
+    DAMAGE[damage](folder)
+    list_contents(folder, folder.name)  # so that the cache takes it for sound
+    with pytest.raises(LabError, match=f"0.30.0 was asked for, and vLLM {instead} from .* would run"):
+        choose_runtime("0.30.0", None)
+
+
+def test_on_rocm_its_own_build_counts_as_the_release_and_no_cuda_build_is_installed(cache, monkeypatch):
+    monkeypatch.setattr(runtime, "version_of", lambda name: "0.24.0+rocm721")
+    monkeypatch.setattr("aria_tiny_lab.devices.rocm_architecture", lambda: "gfx942")
+    assert choose_runtime("0.24.0", None, on_gpu=True) == Runtime()
+    with pytest.raises(LabError, match=r"only the CUDA build of vLLM 0.30.0.*--python.*HIP_VISIBLE_DEVICES=-1"):
+        choose_runtime("0.30.0", None, on_gpu=True)
+    assert not releases.in_cache()
+    assert not releases.is_release("0.24.0rc1+rocm721", releases.parse("0.24.0"))
+
+
+@pytest.mark.vllm
+def test_on_a_gpu_box_the_chapters_bench_takes_an_overlay_and_the_cpu(cache, monkeypatch):
+    monkeypatch.setattr("aria_tiny_lab.devices.gpu_count", lambda: 8)
+    with Bench("0.30.0") as bench:
+        assert bench.engine.device(1) == bench.engine.device(2) == "cpu"
+        assert bench.engine.versions["vllm"] == "0.30.0"
+    assert [release.name for release in releases.in_cache()] == ["0.30.0"]
 
 
 @given(st.sampled_from(["", "0.30.0", "v0.30"]), st.text("0.-=;/ @,x*\n", max_size=6))

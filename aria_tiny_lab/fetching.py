@@ -1,0 +1,83 @@
+"""Fetching with pip into the cache, and noticing when a folder there has been damaged since.
+
+A folder arrives in the cache whole, but a cleaner of old files or an interrupted `rm` can empty it later. So each
+folder holds a list of its files, and one that no longer agrees with its list is built again.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.files import cache_dir
+from aria_tiny_lab.models.cache import cached
+
+_CONTENTS = ".contents.json"
+_WRONG_HASH = "DO NOT MATCH THE HASHES"
+_FULL_DISK = "No space left on device"
+
+
+def _why_pip_failed(errors: str) -> str:
+    if _WRONG_HASH in errors:
+        return "the download does not have the hash that is pinned, so it was thrown away"
+    if _FULL_DISK in errors:
+        return "the disk is full. Make room, or set ARIA_LAB_CACHE to a folder on another disk"
+    return one_line(errors.strip().rpartition("\n")[2], 200)
+
+
+def pip(*arguments: str, show: bool = False, environment: dict[str, str] | None = None) -> str:
+    """Run pip, which knows the user's index and credentials. With `show`, a terminal sees its progress bar."""
+    command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
+    done = subprocess.run(
+        command,
+        env=os.environ | (environment or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=sys.stderr if show and sys.stderr.isatty() else subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    if done.returncode:
+        raise OSError(_why_pip_failed(done.stderr))
+    return done.stdout or ""
+
+
+def list_contents(folder: Path, key: str) -> None:
+    """Record the size of each file. Byte code is left out, because Python rewrites it as it likes."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.suffix != ".pyc" and path.name != _CONTENTS]
+    sizes = {str(path.relative_to(folder)): path.lstat().st_size for path in files}
+    (folder / _CONTENTS).write_text(json.dumps({"key": key, "sizes": sizes}), "utf-8")
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether the folder was built under this name, and still has every file at its first size."""
+    try:
+        contents = json.loads((folder / _CONTENTS).read_text("utf-8"))
+        same_sizes = (os.lstat(f"{folder}/{name}").st_size == size for name, size in contents["sizes"].items())
+        return contents["key"] == folder.name and all(same_sizes)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def intact(key: str, build: Callable[[Path], None], part: str, doing: str) -> Path:
+    """The cache's folder for `key`. `build` fills it if it is missing or damaged, and `doing` is shown meanwhile."""
+
+    def build_and_list(partial: Path) -> None:
+        build(partial)
+        list_contents(partial, key)
+
+    folder = cache_dir(part) / key
+    if is_intact(folder):
+        return folder
+    try:
+        with FileLock(cache_dir("locks") / f"{key}.repair"):
+            if folder.exists() and not is_intact(folder):  # another process may have mended it while this one waited
+                shutil.rmtree(folder)
+            return cached(key, build_and_list, part, doing)
+    except OSError as error:
+        raise LabError(f"Cannot build {folder}: {one_line(error)}") from error
