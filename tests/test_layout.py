@@ -57,7 +57,7 @@ def test_every_name_at_a_front_door_is_there_and_hides_no_module(door):
 
 
 def test_the_tool_names_no_incident():
-    tables = {"_moved.py", "models/built_in.py", "models/quirks.py"}
+    tables = {"__init__.py", "_moved.py", "models/built_in.py", "models/quirks.py"}
     files = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
     tool = {name: text for name, text in files.items() if not name.startswith(("incidents/", "course/", "cli/"))}
     incident = r"(?i)(?<![a-z])aria(?![-_](tiny|lab))|mixtral|MI300"

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.incidents.rms_norm.experiment import cells_matched, chain_drift, published_input
-from aria_tiny_lab.incidents.rms_norm.kernels import KERNELS, Kernel, get_kernel
+from aria_tiny_lab.incidents.rms_norm.experiment import cells_matched, chain_drift, count_differences, published_input
+from aria_tiny_lab.incidents.rms_norm.kernels import KERNELS, MACHINE_CODE, Kernel, get_kernel
 from aria_tiny_lab.kernels.casts import Rounding
 from aria_tiny_lab.kernels.fingerprint import fingerprint
 from aria_tiny_lab.processes.capacity import GIB, free_memory
@@ -32,12 +32,25 @@ def _torch_kernel() -> Kernel:
     return Kernel("torch", "torch.nn.functional.rms_norm", plain, fused, real=True, device=device_for())  # type: ignore[arg-type]
 
 
-def _examine(name: str) -> tuple[dict[str, Any], list[str]]:
+def _against_interpreted(aiter: Kernel) -> tuple[dict[str, Any], list[str]]:
+    """AITER on this GPU against the same source in our interpreter, if we can build it for this chip."""
+    twin = f"aiter-{rocm_architecture()}"
+    if twin not in KERNELS:
+        return {}, []
+    try:
+        differing, compared = count_differences(aiter, get_kernel(twin))
+    except LabError as error:
+        return {}, [f"    It was not compared with {twin}. {error}"]
+    counts = {"kernel": twin, "differing": differing, "compared": compared}
+    return {"against_interpreted": counts}, [f"    {differing} of {compared:,} outputs differ in a bit from {twin}."]
+
+
+def _examine(name: str, build: bool) -> tuple[dict[str, Any], list[str]]:
     try:
         kernel = _torch_kernel() if name == "torch" else get_kernel(name)
         entry = {"available": True, "origin": kernel.origin, "about": kernel.about}
         lines = [f"  {name} ({kernel.origin}): {kernel.about}"]
-        if not kernel.real:
+        if not kernel.real or (name in MACHINE_CODE and not build):
             return entry, lines
         plain = fingerprint(kernel)
         fused = fingerprint(lambda x, weight, eps: kernel.fused_add(x, torch.zeros_like(x), weight, eps)[0])
@@ -53,12 +66,15 @@ def _examine(name: str) -> tuple[dict[str, Any], list[str]]:
     if name == "aiter":
         agrees = plain.rounding == Rounding.TRUNCATE and plain.accumulation == "float32"
         lines.append(f"    This {'agrees' if agrees else 'does not agree'} with the book's account of AITER on gfx942.")
+    if name == "aiter" and build:
+        counts, more = _against_interpreted(kernel)
+        entry, lines = entry | counts, lines + more
     return entry | {"plain": asdict(plain), "fused": asdict(fused), "published_cells": cells}, lines
 
 
 def doctor(options: Namespace) -> Result:
     device, gpus = device_for(), gpu_count()
-    found = {name: _examine(name) for name in (*KERNELS, "torch")}
+    found = {name: _examine(name, options.build) for name in (*KERNELS, "torch")}
     origins = {name: entry["origin"] for name, (entry, _) in found.items() if entry["available"]}
     about = provenance(device_name(device), dtype="bfloat16", seed=0, kernels=origins)
     architecture = rocm_architecture()
@@ -81,9 +97,11 @@ def doctor(options: Namespace) -> Result:
             f"  {each.name}: {each.size / 2**20:.0f} MiB. To remove it: rm -r {shlex.quote(str(each.folder))}"
             for each in cached
         ),
-        "rms_norm kernels (fingerprints are measured here, at width 1024):",
+        "rms_norm kernels (fingerprints are taken here, at width 1024):",
         *(line for _, lines in found.values() for line in lines),
     ]
+    if not options.build:
+        lines.append("The kernels that are compiled for an AMD GPU were not run. `aria-lab doctor --build` runs them.")
     kernels = {name: entry for name, (entry, _) in found.items()}
     kept = [{"version": each.name, "folder": str(each.folder), "bytes": each.size} for each in cached]
     return Result(

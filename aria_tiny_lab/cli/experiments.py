@@ -13,18 +13,16 @@ from aria_tiny_lab.devices import DTYPES, device_for, device_name
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.errors import LabError, printable
 from aria_tiny_lab.incidents.aria.engine import LabEngine
+from aria_tiny_lab.incidents.aria.experiment import divisible
 from aria_tiny_lab.incidents.aria.experiment import sweep as sweep_sizes
 from aria_tiny_lab.incidents.aria.figure import coherence_figure
 from aria_tiny_lab.incidents.aria.fix import set_fixed
 from aria_tiny_lab.incidents.aria.model import tiny_aria
 from aria_tiny_lab.incidents.rms_norm import experiment as drifting
 from aria_tiny_lab.incidents.rms_norm.figure import drift_figure
-from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
 from aria_tiny_lab.incidents.rms_norm.model import tiny_mixtral
-from aria_tiny_lab.incidents.rms_norm.wiring import require_swappable
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.texts import PROMPTS
-from aria_tiny_lab.processes.engine import Engine
 from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
@@ -37,12 +35,6 @@ def _columns(frame: pd.DataFrame, formats: dict[str, str]) -> list[str]:
         pad = str.rjust if pd.api.types.is_numeric_dtype(frame[name]) else str.ljust
         parts.append([pad(cell, max(map(len, cells))) for cell in cells])
     return ["  ".join(row).rstrip() for row in zip(*parts, strict=True)]
-
-
-def _divisible(engine: Engine, name: str, tps: list[int]) -> Checkpoint:
-    """The model, whose weights are fetched only once its config has shown that it can run."""
-    engine.require_division(resolve(name, weights=False), *tps)
-    return resolve(name)
 
 
 def _vllm(options: Namespace) -> VllmEngine:
@@ -65,8 +57,8 @@ def model(options: Namespace) -> Result:
 def sweep(options: Namespace) -> Result:
     text = given_text(options)
     with _vllm(options) if options.engine == "vllm" else LabEngine() as engine:
-        checkpoint, dtype = _divisible(engine, options.model, options.tp or []), DTYPES.get(options.dtype)
-        table = sweep_sizes(engine, checkpoint, options.tp, dtype, options.prompt, text, options.new_tokens)
+        dtype = DTYPES.get(options.dtype)
+        table = sweep_sizes(engine, options.model, options.tp, dtype, options.prompt, text, options.new_tokens)
     about, facts = table.attrs["provenance"], table.attrs
     formats = {"tp": "{}", "variant": "{}", "perplexity": "{:.2f}", "top1_agreement": "{:.1%}", "kl": "{:.4f}"}
     lines = [
@@ -81,24 +73,21 @@ def sweep(options: Namespace) -> Result:
 
 
 def drift(options: Namespace) -> Result:
-    kernel = drifting.aiter_or_emulation() if options.kernel is None else get_kernel(options.kernel)
-    require_swappable(resolve(options.model, weights=False).config)
-    table = drifting.drift(resolve(options.model), kernel, options.published_input, options.seed)
-    about, chain, whole = (
-        table.attrs["provenance"],
-        drifting.first_draw(table, "chain"),
-        drifting.first_draw(table, "model"),
-    )
+    table = drifting.drift(options.model, options.kernel, options.published_input, options.seed)
+    about, kernel, native = table.attrs["provenance"], table.attrs["kernel"], table.attrs["native"]
+    chain, whole = drifting.first_draw(table, "chain"), drifting.first_draw(table, "model")
     formats = {"norm": "{}"} | dict.fromkeys(drifting.COLUMNS, "{:.6f}") | {"out_n_diff": "{}"}
     start = "the published input" if options.published_input else f"seed {options.seed}"
     lines = [
-        f"{kernel.name} ({kernel.origin}; {kernel.about}) against native (emulated)",
-        f"{about['model']}, {'measured' if kernel.real else 'emulated'} on {about['device']}",
+        f"{kernel} ({about['kernels'][kernel]}) against {native} ({about['kernels'][native]})",
+        f"{kernel}: {table.attrs['about']}.",
+        f"{about['model']}, {table.attrs['label']} on {table.attrs['ran_on']}",
         "",
         f"The norms alone, h = norm(h) + h, from {start}:",
         *_columns(chain, formats),
     ]
     data = {"rows": chain.to_dict("records"), "model_rows": whole.to_dict("records"), "provenance": about}
+    data |= {"kernel": kernel, "native": native, "about": table.attrs["about"]}
     if options.published_input and table.attrs["comparable"]:
         data["published_cells"] = int(drifting.cells_matched(chain).to_numpy().sum())
         lines.append(f"{data['published_cells']} of these 20 cells equal those published in vllm#36101.")
@@ -109,7 +98,7 @@ def drift(options: Namespace) -> Result:
 
 def serve(options: Namespace) -> NoReturn:
     with _vllm(options) as engine:
-        checkpoint, device = _divisible(engine, options.model, [options.tp]), engine.device(options.tp)
+        checkpoint, device = divisible(engine, options.model, [options.tp]), engine.device(options.tp)
         dtype = DTYPES.get(options.dtype) or checkpoint.default_dtype(device)
         on_load = set_fixed if options.fixed else None
         with engine.serve(checkpoint, options.tp, dtype, on_load, options.port) as server:

@@ -72,7 +72,8 @@ def build_parser() -> argparse.ArgumentParser:
             _add_engine_options(sub.add_argument)
         return sub.add_argument
 
-    command("doctor", "doctor", "say what this machine can run, and fingerprint its kernels")
+    add = command("doctor", "doctor", "say what this machine can run, and fingerprint its kernels")
+    add("--build", action="store_true", help="also compile and run the interpreted kernels, which fetches 180 MB once")
 
     add = command("model", "experiments", "build or fetch a model, and print its folder")
     add("name", metavar="NAME", help=_MODEL)
@@ -91,8 +92,8 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command("drift", "experiments", "measure how far an rms_norm kernel drifts from the native one")
     add("--model", default="tiny-mixtral", metavar="M", help=f"{_MODEL} (default: tiny-mixtral)")
-    kernels = "native, transformers, truncate, reference, aiter, vllm, triton or triton-truncate"
-    add("--kernel", metavar="K", help=f"{kernels} (default: aiter where it runs, else truncate)")
+    kernels = "aiter-gfx942, aiter-gfx942-nearest, aiter-gfx950, truncate, or another that `aria-lab doctor` lists"
+    add("--kernel", metavar="K", help=f"{kernels} (default: aiter on an AMD GPU, else aiter-gfx942, else truncate)")
     add("--published-input", action="store_true", help="start from the vector of the published table")
     add("--seed", type=int, default=0, help="the first seed of the random inputs (default: 0)")
 

@@ -1,26 +1,32 @@
 """How coherent is the model at each TP size, as released and with the fix?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from numbers import Integral
+from pathlib import Path
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.devices import device_name
+from aria_tiny_lab.devices import device_name, parse_dtype
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.fix import set_fixed
 from aria_tiny_lab.incidents.aria.layout import check_weights
-from aria_tiny_lab.models.checkpoint import Checkpoint
+from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.prompts import decode, encode, own_or_random
 from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
 from aria_tiny_lab.processes.engine import Engine, LiveEngine
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.versions import provenance
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 DEFAULT_SIZES = (1, 2, 4, 8)
+_ENGINES: dict[str, Callable[[], Engine]] = {"lab": LabEngine, "vllm": VllmEngine}
 _BLOCKS = 8  # the spread is the range over this many equal blocks of the text
 _RANDOM_PROMPT, _RANDOM_PASSAGE = 8, 64  # tokens, for a model with no tokenizer
 
@@ -108,17 +114,48 @@ def _both_variants(live: LiveEngine, texts: _Texts, baseline: list[Tensor]) -> I
         yield row | _summary(torch.cat(per_token, 1)) | {"completions": completions}
 
 
+def divisible(engine: Engine, name: str | Path, tps: Sequence[int]) -> Checkpoint:
+    """The model, whose weights are fetched only once its config has shown that it can run at these sizes."""
+    engine.require_division(resolve(name, weights=False), *tps)
+    return resolve(name)
+
+
+def _opened(engine: Engine | str) -> AbstractContextManager[Engine]:
+    """An engine that is named is started here and closed afterwards. One that is handed in is left open."""
+    if isinstance(engine, Engine):
+        return nullcontext(engine)
+    if not isinstance(engine, str) or engine not in _ENGINES:
+        raise LabError(f"Unknown engine {engine!r}. Use {' or '.join(_ENGINES)}.")
+    return _ENGINES[engine]()
+
+
 def sweep(
-    engine: Engine,
-    checkpoint: Checkpoint,
+    engine: Engine | str = "lab",
+    checkpoint: Checkpoint | str | Path = "tiny-aria",
     tps: Sequence[int] | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     prompts: Sequence[str] | None = None,
     text: str | None = None,
     new_tokens: int = 24,
 ) -> pd.DataFrame:
-    """One row for each TP and variant. `attrs` holds the provenance, the prompts and notes for the reader."""
-    texts = _encoded(checkpoint, prompts, text, new_tokens)
+    """Run a model at each TP size, as released and with the fix. The engine and the model can be given by name.
+
+    There is one row for each size and variant. `attrs` holds the provenance, the prompts and notes for the reader.
+    """
+    if tps is not None and not (isinstance(tps, Collection) and all(isinstance(tp, Integral) for tp in tps)):
+        raise LabError(f"The TP sizes must be a list of whole numbers, such as [1, 2, 4], not {tps!r}.")
+    if isinstance(prompts, str):
+        raise LabError("The prompts must be a list of texts. Put a single prompt in a list.")
+    sizes = [] if tps is None else [int(tp) for tp in tps]
+    chosen_dtype = None if dtype is None else parse_dtype(dtype)
+    with _opened(engine) as opened:
+        model = checkpoint if isinstance(checkpoint, Checkpoint) else divisible(opened, checkpoint, sizes)
+        return _sweep(opened, model, sizes, chosen_dtype, _encoded(model, prompts, text, new_tokens))
+
+
+def _sweep(
+    engine: Engine, checkpoint: Checkpoint, tps: Sequence[int], dtype: torch.dtype | None, texts: _Texts
+) -> pd.DataFrame:
     if checkpoint.config.model_type == "aria":
         check_weights(checkpoint)
     sizes, notes = (sorted(set(tps)), []) if tps else _default_sizes(engine, checkpoint, dtype, texts.longest)

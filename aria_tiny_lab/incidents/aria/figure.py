@@ -4,6 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.style import BLUE, RED, literal, new_figure
 
 _PANELS = {
@@ -15,6 +16,8 @@ _PANELS = {
 
 def coherence_figure(*tables: pd.DataFrame) -> Figure:
     """Results of `sweep`. The first is drawn as lines with its spread, and the others as hollow marks on top."""
+    if not tables or not all("baseline_tp" in getattr(table, "attrs", ()) for table in tables):
+        raise LabError("coherence_figure draws one or more results of sweep.")
     figure, axes = new_figure(3, height=3.5)
     sizes = sorted({tp for table in tables for tp in table["tp"]})
     several = len({table.attrs["provenance"]["model"] for table in tables}) > 1

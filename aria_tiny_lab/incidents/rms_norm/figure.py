@@ -3,6 +3,7 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
+from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.experiment import first_draw, published_table
 from aria_tiny_lab.style import BLUE, GREEN, ORANGE, PURPLE, RED, literal, new_figure
 
@@ -15,18 +16,19 @@ HEADERS = {
 
 
 def _title(tables: tuple[pd.DataFrame, ...]) -> str:
-    """A real kernel's drift is measured. An emulation's is emulated, wherever it ran."""
-    origins = {table.attrs["provenance"]["kernels"][table.attrs["kernel"]] for table in tables}
-    how = " and ".join(sorted("measured" if origin == "real" else origin for origin in origins))
-    return f"Drift from the native kernel, {how} on {tables[0].attrs['provenance']['device']}"
+    """A GPU's drift is measured. An interpreter's is interpreted and an emulation's emulated, wherever they ran."""
+    ways = sorted({f"{table.attrs['label']} on {table.attrs['ran_on']}" for table in tables})
+    return f"Drift from vLLM's native kernel, {' and '.join(ways)}"
 
 
 def drift_figure(*tables: pd.DataFrame) -> Figure:
     """One colour for each result of `drift`. Lines are its first draw, and bands the range over all its seeds."""
+    if not tables or not all("native" in getattr(table, "attrs", ()) for table in tables):
+        raise LabError("drift_figure draws one or more results of drift.")
     figure, (left, right) = new_figure(2, height=3.9)
     for table, colour in zip(tables, (RED, BLUE, GREEN, PURPLE, ORANGE), strict=False):
         about, kernel = table.attrs["provenance"], table.attrs["kernel"]
-        label = literal(f"{kernel} ({about['kernels'][kernel]}), {about['model']}")
+        label = literal(f"{kernel} ({table.attrs['label']}) against {table.attrs['native']}, {about['model']}")
         for ax, experiment, column, style in (
             (left, "chain", "h_drift_max", "o-"),
             (right, "model", "out_relative_median", "o-"),
@@ -51,5 +53,5 @@ def drift_figure(*tables: pd.DataFrame) -> Figure:
         right.set_yscale("log")
     left.set_ylim(bottom=0)
     figure.suptitle(_title(tables), fontsize=10)
-    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False, fontsize=9)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", frameon=False, fontsize=9)
     return figure

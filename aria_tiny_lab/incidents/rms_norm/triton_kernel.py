@@ -7,6 +7,7 @@ Triton is imported. That lets one process do both.
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
@@ -69,14 +70,19 @@ def launcher(
     return launch
 
 
-def amd_assembly(cast: str, architecture: str) -> list[str]:
-    """The plain kernel's instructions for an AMD GPU, one element a thread. Compiling needs no GPU.
+def compile_for_amd(cast: str, architecture: str, block: int, fused: bool, waves: int) -> Any:
+    """Triton's compiled kernel for an AMD GPU. Compiling needs no GPU.
 
     `cast` is a Rounding, or "compiler" for whatever the compiler makes of a cast to nearest even.
     """
-    constants = {"BLOCK": 64, "FUSED": False, "CAST": str(cast)}
+    constants = {"BLOCK": block, "FUSED": fused, "CAST": str(cast)}
     signature = dict.fromkeys(("x_ptr", "residual_ptr", "weight_ptr", "out_ptr", "total_ptr"), "*bf16")
     signature |= {"width": "i32", "eps": "fp32"} | dict.fromkeys(constants, "constexpr")
     source = triton.compiler.ASTSource(triton.JITFunction(rms_norm_row), signature, constants)
-    compiled = triton.compile(source, target=GPUTarget("hip", architecture, 64), options={"num_warps": 1})
-    return re.findall(r"^\s+((?:v|s|global|buffer|ds)_[^;\n]*?)\s*(?:;.*)?$", compiled.asm["amdgcn"], re.MULTILINE)
+    return triton.compile(source, target=GPUTarget("hip", architecture, 64), options={"num_warps": waves})
+
+
+def amd_assembly(cast: str, architecture: str) -> list[str]:
+    """The plain kernel's instructions for an AMD GPU, one element a thread."""
+    listing = compile_for_amd(cast, architecture, block=64, fused=False, waves=1).asm["amdgcn"]
+    return re.findall(r"^\s+((?:v|s|global|buffer|ds)_[^;\n]*?)\s*(?:;.*)?$", listing, re.MULTILINE)
