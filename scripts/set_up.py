@@ -5,6 +5,7 @@ By default that is .venv. With --into it is this interpreter's own, and the GPU 
 
 import argparse
 import hashlib
+import importlib
 import os
 import subprocess
 import sys
@@ -25,6 +26,20 @@ def succeeds(*command: object, **env: str) -> bool:
 def held_versions() -> list[str]:
     installed = {(d.metadata["Name"] or "").lower().replace("_", "-"): d.version for d in metadata.distributions()}
     return [f"{name}=={installed[name]}" for name in HELD if name in installed]
+
+
+def installed_digest() -> str:
+    """Changes with this interpreter's packages, which a second container does not share with the first."""
+    importlib.invalidate_caches()
+    packages = sorted({f"{each.metadata['Name']}=={each.version}" for each in metadata.distributions()})
+    return hashlib.sha256(" ".join(packages).encode()).hexdigest()
+
+
+def require_own_venv(folder: Path) -> None:
+    """A .venv that was made on another machine, or in another container, may point to a Python that is not here."""
+    python = folder / "bin" / "python"
+    if not (python.exists() and succeeds(python, "-c", "import importlib.util as u; exit(not u.find_spec('uv'))")):
+        sys.exit(f"{folder} was made for a Python that is not on this machine. Delete it, or give PYTHON=python3.")
 
 
 def install_here(scratch: Path) -> bool:
@@ -65,8 +80,15 @@ def main() -> None:
     stamp = ROOT / "_build" / f"set-up-{own}" if options.into else ROOT / ".venv" / "set-up"
     before = stamp.read_text() if stamp.exists() else ""
     light = options.light != "0" if options.light else before.endswith("light") or sys.platform != "linux"
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest() + " light" * light
-    if before == wanted:
+    if before and not options.into:
+        require_own_venv(stamp.parent)
+
+    def wanted() -> str:
+        """The stamp is in the checkout, so with --into it must also say what the environment held."""
+        project = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+        return (installed_digest() if options.into else "") + project + " light" * light
+
+    if before == wanted():
         return
     print(f"Setting up {sys.prefix if options.into else '.venv'}. The first time takes a few minutes.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as name:
@@ -75,7 +97,7 @@ def main() -> None:
         sys.exit("Set-up failed: the installer's message above says why.")
     stamp.parent.mkdir(exist_ok=True)
     without_vllm = not options.into and not light and not any(stamp.parent.glob("lib/*/site-packages/vllm"))
-    stamp.write_text(wanted + " light" * without_vllm)
+    stamp.write_text(wanted() + " light" * without_vllm)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Run both incidents and `check` on this machine's own device, and write one file of results to send in.
+"""Run both incidents and `check` on this machine's own device, and write one file of results.
 
 Each step is a command in a process of its own, so one that crashes or hangs costs only itself.
 """
@@ -14,10 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
 from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
 from aria_tiny_lab.errors import one_line, printable
 from aria_tiny_lab.files import DATA, atomic_path
-from aria_tiny_lab.versions import has_aiter, provenance
+from aria_tiny_lab.versions import has_aiter, provenance, version_of
 from aria_tiny_lab.vllm_engine.engine import why_not
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -25,6 +27,8 @@ REPORT = ROOT / "_build" / "hardware-report.json"
 _STEP_SECONDS = 3600  # AITER compiles its kernels on first use
 _ROUNDING_KL = 1e-5  # nats; on a CPU the fixed model gives under 1e-7, and the released one over 0.1
 _SHORT_SWEEP = "--tp 1 2 --dtype float32 --new-tokens 4"
+_ARIA_MENDED_IN = Version("0.34.0")  # which serves Aria through the Transformers backend
+_MOST_DIFFERING = 5e-5  # of the elements; the chip's reciprocal root is not exact, and the interpreter's is
 AGREES, DIFFERS, FAILED, SKIPPED = "as the book says", "not as the book says", "failed", "skipped"
 
 
@@ -46,6 +50,19 @@ def _only_released_is_wrong(result: Any) -> bool:
     return kl["fixed", 2] < _ROUNDING_KL < kl["released", 2]
 
 
+def _neither_is_wrong(result: Any) -> bool:
+    return all(row["kl"] < _ROUNDING_KL for row in result["rows"])
+
+
+def _vllm_has_arias_bug() -> bool:
+    return Version(Version(version_of("vllm") or "0").base_version) < _ARIA_MENDED_IN
+
+
+def _has_the_interpreters_bits(result: Any) -> bool:
+    counts = result["kernels"]["aiter"]["against_interpreted"]
+    return counts["differing"] <= _MOST_DIFFERING * counts["compared"]
+
+
 def _gives_the_published_cells(result: Any) -> bool:
     return result["published_cells"] == 20
 
@@ -63,14 +80,20 @@ def steps() -> Iterator[Step]:
 
     yield Step("doctor", _lab("doctor"), lambda result: result["kernels"]["torch"]["available"])
     yield Step("Aria in the lab's engine", _lab(f"sweep {_SHORT_SWEEP}"), _only_released_is_wrong)
-    yield Step("Aria in vLLM", _lab(f"sweep --engine vllm {_SHORT_SWEEP}"), _only_released_is_wrong, no_sharded_vllm)
+    aria_in_vllm = _only_released_is_wrong if _vllm_has_arias_bug() else _neither_is_wrong
+    yield Step("Aria in vLLM", _lab(f"sweep --engine vllm {_SHORT_SWEEP}"), aria_in_vllm, no_sharded_vllm)
     yield Step("drift, emulated", _lab(drift, "truncate"), _gives_the_published_cells)
     yield Step("drift in compiled Triton", _lab(drift, "triton-truncate"), _gives_the_published_cells, no_gpu)
     yield Step("drift in AITER", _lab(drift, "aiter"), _gives_the_published_cells, no_mi300)
-    doubled = _gives("logic bug", "shared_experts counted 2.00 times")
-    yield Step(
-        "check finds Aria's bug", _lab("check tiny-aria --tiny --tp 2 --dtype float32"), doubled, no_sharded_vllm
-    )
+    yield Step("AITER against its interpreted code", _lab("doctor --build"), _has_the_interpreters_bits, no_mi300)
+    check_aria = _lab("check tiny-aria --tiny --tp 2 --dtype float32")
+    if _vllm_has_arias_bug():
+        doubled = _gives("logic bug", "shared_experts counted 2.00 times")
+        yield Step("check finds Aria's bug", check_aria, doubled, no_sharded_vllm)
+    else:
+        yield Step(
+            "check passes Aria, which this vLLM has mended", check_aria, _gives("rounding noise"), no_sharded_vllm
+        )
     for dtype in ("float32", "bfloat16"):
         command = _lab("check --tiny --dtype", dtype, sound)
         without_aiter = {"VLLM_ROCM_USE_AITER": "0"}
@@ -131,7 +154,7 @@ def main() -> int:
     about = provenance(device_name(device_for()), gpus=gpu_count(), architecture=rocm_architecture())
     document = json.dumps({"format_version": 1, "provenance": about, "steps": entries}, indent=1)
     REPORT.parent.mkdir(exist_ok=True)
-    with atomic_path(REPORT) as partial:  # it is meant to be sent, so it names no folder of the user's
+    with atomic_path(REPORT) as partial:  # it may be shared, so it names no folder of the user's
         partial.write_text(document.replace(f"{ROOT}/", "").replace(f"{Path.home()}/", "~/") + "\n")
     outcomes = Counter(entry["outcome"] for entry in entries)
     print("; ".join(f"{count} {outcome}" for outcome, count in outcomes.items()) + f". The results are in {REPORT}")
