@@ -50,6 +50,7 @@ parts:
       - file: book/servers
       - file: book/testing
       - file: book/trace_format
+      - file: book/machine_code
       - file: book/limits
       - file: book/benchmarks
       - file: book/real_faults

@@ -26,10 +26,10 @@ CHANGES = {
     5: [{"[1, 2, 3], [2, 4], 8": "[2], [8], 2", "PASSAGES[0], PROMPTS[0]": "PASSAGES[1], PROMPTS[1]"}],
     6: [
         {
-            'get_kernel("truncate")': 'get_kernel("native")',
+            "interpreted_or_emulated()": '"native"',
             "kernel, published=True)]": "kernel, published=False)]",
             "rows=8, length=12": "rows=2, length=3",
-            '    "merged remedy: both native": ("native", "native"),\n': '    "two casts": ("transformers", "transformers"),\n',
+            '    "merged remedy: both native": (native, native),\n': '    "two casts": ("transformers", "transformers"),\n',
         }
     ],
     7: [
@@ -42,7 +42,7 @@ CHANGES = {
         {"range(60)": "range(1)", "range(160)": "range(3)", "range(10)": "range(7)", "randn(256, 1024)": "randn(1, 8)"},
         {"range(60)": "range(5, 25)", "range(160)": "range(400)", "32, 1024": "2, 100"},
     ],
-    10: [{"width=1024": "width=100"}, {"F.rms_norm(x, x.shape[-1:], weight, eps)": "x * weight"}],
+    10: [{"width=1024": "width=100", "lane = 3": "lane = 63"}, {"F.rms_norm(x, x.shape[-1:], weight, eps)": "x * weight"}],
     11: [
         {
             "= 5, 2": "= 1, 1",

@@ -14,6 +14,7 @@ __getattr__, __all__ = lazy_names(
         "course.load_figures": "errors_figure history_figure step_figure",
         "course.load_mystery": "cases_in_vllm quantised_cases",
         "course.scheduler": "schedule",
+        "course.stepping": "as_float stepper",
         "course.claims": "claim explain_errors",
         "course.survey_run": "blame_table count_table origin_of reason_table workload_table",
         "course.survey_table": "command_for directory finding_heading run_directory",

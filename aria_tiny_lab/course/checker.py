@@ -56,16 +56,18 @@ class Exercise:
     inputs: Sequence[tuple[Any, ...]]
     answer: Callable[..., Any]
     mistakes: dict[str, Callable[..., Any]]  # what to tell the reader whose function behaves like this one
+    # For a function that writes code: it turns that into a function of `inputs` which runs the code.
+    run: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
 
     def _first_difference(self, results: list[Any], function: Callable[..., Any]) -> str | None:
         for arguments, got in zip(self.inputs, results, strict=True):
-            if difference := _difference(got, function(*arguments)):
+            if difference := _difference(got, self.run(function)(*arguments)):
                 return f"Given ({', '.join(map(_brief, arguments))}), {difference}."
         return None
 
     def check(self, function: Callable[..., Any]) -> Feedback:
         try:
-            results = [function(*copy.deepcopy(arguments)) for arguments in self.inputs]
+            results = [self.run(function)(*copy.deepcopy(arguments)) for arguments in self.inputs]
         except NotImplementedError:
             return Feedback(False, "In a notebook, write the function's body and run this cell again.")
         except Exception as error:

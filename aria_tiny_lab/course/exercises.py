@@ -14,11 +14,13 @@ from torch import Tensor
 from aria_tiny_lab.course.checker import Exercise, Feedback
 from aria_tiny_lab.course.load_exercises import UNDER_LOAD
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.incidents.rms_norm.cast import Mend, cast_after
 from aria_tiny_lab.kernels.casts import Rounding, to_bfloat16
 from aria_tiny_lab.kernels.norm_arithmetic import NATIVE, TRANSFORMERS
 
 _draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
 _A, _B, _C = _draw(3, 9, 24)
+_TIES = 1 + (torch.arange(64) + 0.5) / 128  # each lies halfway between two bfloat16s
 _SHARDS = ((0, 2), (1, 2), (2, 3))
 _LOGS = (
     (["0.attn.o_proj", "0.mlp.shared.down_proj", "0.mlp", "1.attn.o_proj", "1.mlp"],),
@@ -31,6 +33,16 @@ _RUNS = (
     ([1, 2], [{1, 7}, {2, 8}], [1, 8], [{1, 7}, {8, 4}]),
     ([1, 2], [{1, 7}, {2, 4}], [1, 8], [{1, 7}, {8, 2}]),
 )
+
+
+def _adding(constant: str) -> Mend:
+    return lambda value, spare: f"v_add_u32 {value}, {constant}, {value}"
+
+
+def _round_first(value: str, spare: str) -> str:
+    return f"""v_bfe_u32 {spare}, {value}, 16, 1
+               v_add_u32 {value}, {spare}, {value}
+               v_add_u32 {value}, 0x7fff, {value}"""
 
 
 def _surprise(logprobs: Tensor, ids: Tensor) -> Tensor:
@@ -188,6 +200,16 @@ EXERCISES = {
             "torch's own cast rounds to nearest. Clear the lower 16 bits before it.": to_bfloat16,
             "That drops the fraction of the number. Drop the lower 16 bits instead.": lambda x: x.trunc().bfloat16(),
         },
+    ),
+    "round_first": Exercise(
+        [(_A.flatten()[:64],), (_TIES,)],
+        _round_first,
+        {
+            "The cast still truncates. Add to the value first, so that a large lower half carries.": _adding("0"),
+            "Exact ties always go down here. Add the last kept bit too.": _adding("0x7fff"),
+            "Exact ties always go up here. Add 0x7fff and the last kept bit.": _adding("0x8000"),
+        },
+        run=lambda mend: partial(cast_after, mend),
     ),
     "passes": Exercise(
         _RUNS,

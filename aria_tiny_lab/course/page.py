@@ -148,13 +148,12 @@ def choices(question: str, answers: dict[str, str]) -> None:
     show_html(f'<div class="lab-choices"><p>{html.escape(question)}</p>{"".join(parts)}</div>', question)
 
 
-def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:
-    """A range input over figures that are drawn beforehand, since a published page has no kernel."""
-    values = [html.escape(str(value)) for value in frames]
-    images = "".join(
-        f'<div data-value="{shown}"{" hidden" * (index != start)}>'
-        f"{image_tag(figure, f'{alt} ({label}: {value})', 100)}</div>"
-        for index, (shown, (value, figure)) in enumerate(zip(values, frames.items(), strict=True))
+def range_input(label: str, frames: dict[str, str], start: int = 0) -> str:
+    """A control that shows one of several pieces of HTML. They are made beforehand: a published page has no kernel."""
+    values = [html.escape(value) for value in frames]
+    pieces = "".join(
+        f'<div data-value="{value}"{" hidden" * (index != start)}>{markup}</div>'
+        for index, (value, markup) in enumerate(zip(values, frames.values(), strict=True))
     )
     script = (
         "const box=this.closest('figure');box.querySelectorAll('[data-value]').forEach((frame,i)=>{"
@@ -163,5 +162,11 @@ def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start:
     control = (
         f'<input type="range" min="0" max="{len(values) - 1}" value="{start}" autocomplete="off" oninput="{script}">'
     )
-    control = f"<label>{html.escape(label)} {control} <output>{values[start]}</output></label>"
-    show_html(f'<figure class="lab-slider">{control}{images}<figcaption>{caption}</figcaption></figure>', alt)
+    return f"<label>{html.escape(label)} {control} <output>{values[start]}</output></label>{pieces}"
+
+
+def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start: int = 0) -> None:
+    """A range input over figures."""
+    images = {str(value): image_tag(figure, f"{alt} ({label}: {value})", 100) for value, figure in frames.items()}
+    control = range_input(label, images, start)
+    show_html(f'<figure class="lab-slider">{control}<figcaption>{caption}</figcaption></figure>', alt)

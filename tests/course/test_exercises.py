@@ -23,6 +23,7 @@ SLIPS = {
     "near_tie_share": (".mean()", ".sum()", "a count"),
     "share_toward_zero": (".abs()", "", "negative value"),
     "truncate": (" & -0x10000", "", "rounds to nearest"),
+    "round_first": ("v_add_u32 {value}, {spare}, {value}", "", "ties always go down"),
     "passes": (" and b[t] in a_top[t]", "", "b's token"),
     "typical_error": ("median", "mean", "router flip"),
     "noise_ratio": ("candidate - exact", "candidate - baseline", "two noises"),

@@ -84,6 +84,15 @@ def test_the_landing_page_shows_both_figures_of_this_build(page, base):
     assert [source in chapter for source, chapter in zip(shown, chapters, strict=True)] == [True, True]
 
 
+def test_stepping_through_the_assembly_shows_the_lower_half_go(page, base):
+    page.goto(f"{base}notebooks/10_real_kernel.html")
+    steps = page.locator(".lab-steps")
+    for _ in range(3):
+        steps.locator("input").press("ArrowRight")
+    assert steps.locator("li[aria-current]:visible").inner_text().startswith("v_perm_b32")
+    assert "now the next value" in steps.locator(".lab-bits:visible").inner_text()
+
+
 def test_a_slider_changes_its_figure(page, base):
     page.goto(f"{base}notebooks/07_bfloat16.html")
     slider = page.locator(".lab-slider").first
