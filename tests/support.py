@@ -166,8 +166,8 @@ class Unruly:
                 raise KeyError("no such expert")
             if how == "die":
                 os.kill(os.getpid(), signal.SIGKILL)
-            if how == "echo":
-                raise RuntimeError("Connection closed by peer")
+            if how == "echo":  # it fails inside a collective at once, as it would if a peer had gone
+                torch.distributed.all_reduce(torch.ones(5, dtype=torch.uint16))
             if how == "skip":
                 return None
             if how == "sleep":

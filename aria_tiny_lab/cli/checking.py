@@ -107,9 +107,8 @@ def bisect(given: Namespace) -> Result:
     ]
     sides = [found.before, found.after] if found.after else found.trials
     faulty = next((each for each in sides if each and each.report and each.report.verdict.is_fault), None)
-    result = Result(
-        lines, {}, status=0 if sum(each.counts for each in found.trials) > 1 else STATUS[Verdict.INCONCLUSIVE]
-    )
+    settled = [each for each in found.trials if each.counts and each.verdict != Verdict.INCONCLUSIVE]
+    result = Result(lines, {}, status=0 if len(settled) > 1 else STATUS[Verdict.INCONCLUSIVE])
     if faulty and faulty.report:
         result = result_of(faulty.report, bool(given.out))
         result.lines = [*lines, "", f"In {faulty.version}:", *result.lines]

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from aria_tiny_lab.course.bench import Bench
 from aria_tiny_lab.diagnosis.report import Row
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.runs.bisect import CANNOT_RUN
 from aria_tiny_lab.runs.loop import is_fallback
-from aria_tiny_lab.runs.starts import first_line
 
 SUBJECTS = {"cohere2": 1, "aria": 2}  # each stand-in, with its TP size
 
@@ -16,7 +16,7 @@ def _outcome(vllm: Bench, model: str, tp: int) -> Row:
     try:
         report = vllm.check(model, tp=tp, workloads=["single"])
     except LabError as error:
-        return {"verdict": CANNOT_RUN, "place": None, "cause": first_line(error), "error": None, "code": None}
+        return {"verdict": CANNOT_RUN, "place": None, "cause": reason_of(error), "error": None, "code": None}
     return {
         "verdict": str(report.verdict),
         "place": report.location,

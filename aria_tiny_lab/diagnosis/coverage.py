@@ -22,6 +22,7 @@ class Coverage:
     images: int = 0
     adapters: int = 0
     workloads_left_out: dict[str, str] = field(default_factory=dict)  # those skipped or crashed, and why
+    draftless_steps: int = 0  # in which a request had no draft, just after it had accepted one
 
     def __add__(self, other: "Coverage") -> "Coverage":
         names = [count.name for count in fields(self) if count.type is int]

@@ -2,6 +2,9 @@
 
 So it rounds a file's q, k and v again, to the largest of their scales, and likewise gate and up. With
 `quantization="fp8"` it rounds the original weights, and each rank finds the scale of its own shard.
+
+On Hopper and later GPUs it also rounds block-fp8 weights again, to scales that are powers of two. The trace says for
+which products it did. That has run only with vLLM's requantiser switched on on a CPU, and never on such a GPU.
 """
 
 import re
@@ -15,8 +18,16 @@ from aria_tiny_lab.diagnosis.rounded_inputs import expert_shards, labels_of
 from aria_tiny_lab.diagnosis.smoothing import Weights
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.models.parts import layer_list
-from aria_tiny_lab.quantisation.declared import Scheme, for_experts, fused_name, usual_scheme
-from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
+from aria_tiny_lab.quantisation.declared import (
+    PowerOfTwoGrid,
+    Scheme,
+    for_experts,
+    fused_name,
+    is_block_fp8,
+    usual_scheme,
+)
+from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR, Grid
+from aria_tiny_lab.tracing.inner_sites import within_a_layer
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Pairing
 from aria_tiny_lab.tracing.trace import Trace
@@ -75,6 +86,41 @@ def _sharding(trace: Trace, label: str) -> tuple[int, int]:
     return (inputs, _COLUMNS) if inputs > 1 else (max(outputs, 1), _ROWS)
 
 
+def _with_powers_of_two(reference: Model, trace: Trace, schemes: dict[str, Scheme], part: str) -> list[str]:
+    """The modules whose "weights" or "inputs" had such scales. One with no pair in the engine goes by its block."""
+    seen = trace.provenance.get("power_of_two_scales") or {}
+    names = [name for name, scheme in schemes.items() if is_block_fp8(scheme.weights)] if seen else []
+    found = []
+    for name, label in labels_of(reference, trace, names).items():
+        product = within_a_layer(label).removesuffix(".down_proj" * (".experts." in name))
+        in_its_block = [each for other, each in seen.items() if other.partition("/")[0] == product.partition("/")[0]]
+        if any(each[part] for each in ([seen[product]] if product in seen else in_its_block)):
+            found.append(name)
+    return found
+
+
+def _power_of_two(grid: Grid | None) -> Grid | None:
+    return grid and PowerOfTwoGrid(grid.kind, grid.bits, grid.block)
+
+
+def with_engines_input_scales(reference: Model, trace: Trace, schemes: dict[str, Scheme]) -> dict[str, Scheme]:
+    """The schemes, with inputs rounded to powers of two wherever the engine's were."""
+    names = _with_powers_of_two(reference, trace, schemes, "inputs")
+    return schemes | {name: replace(schemes[name], inputs=_power_of_two(schemes[name].inputs)) for name in names}
+
+
+def _to_powers_of_two(reference: Model, trace: Trace, schemes: dict[str, Scheme]) -> Weights:
+    modules, weights = dict(reference.named_modules()), {}
+    for name in modules.keys() & _with_powers_of_two(reference, trace, schemes, "weights"):
+        grid = _power_of_two(schemes[name].weights)
+        assert grid
+        for part, weight in modules[name].named_parameters(recurse=False):
+            if weight.dim() > 1 and "bias" not in part:
+                halves = weight.float().chunk(2 if part == "gate_up_proj" else 1, _ROWS)
+                weights[f"{name}.{part}"] = torch.cat([grid.quantise(half).values() for half in halves], _ROWS)
+    return weights
+
+
 @torch.no_grad()
 def rounded_again(reference: Model, trace: Trace, schemes: dict[str, Scheme]) -> Weights:
     """Those of the reference's weights that the engine changes, as it changes them."""
@@ -83,7 +129,7 @@ def rounded_again(reference: Model, trace: Trace, schemes: dict[str, Scheme]) ->
     modules = dict(reference.named_modules())
     names = [name for name, scheme in schemes.items() if scheme.weights == FP8_PER_TENSOR and name in modules]
     labels = labels_of(reference, trace, names)
-    weights: Weights = {}
+    weights = _to_powers_of_two(reference, trace, schemes)
     for layer in _fused_layers(names):
         first, on_load = layer[0], schemes[layer[0]].on_load
         if first.endswith("experts"):

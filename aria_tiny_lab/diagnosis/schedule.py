@@ -34,7 +34,7 @@ def _spans(tags: torch.Tensor) -> dict[int, list[range]]:
 
 def _recomputed(trace: Trace, tags: torch.Tensor) -> Coverage:
     """A request that goes back to or before its last step's start was preempted. Within that step, drafts failed."""
-    preemptions = accepted = rejected = 0
+    preemptions = accepted = rejected = draftless = 0
     for request, spans in _spans(tags).items():
         for span, following in pairwise(spans):
             if following.start <= span.start:
@@ -42,7 +42,11 @@ def _recomputed(trace: Trace, tags: torch.Tensor) -> Coverage:
             elif span.start >= trace.requests[request].prompt_length:
                 accepted += following.start - span.start - 1
                 rejected += span.stop - following.start
-    return Coverage(preemptions=preemptions, accepted_drafts=accepted, rejected_drafts=rejected)
+                is_last = following is spans[-1]  # whose drafts lie past the request's end, and have no rows
+                draftless += following.start > span.start + 1 and len(following) == 1 and not is_last
+    return Coverage(
+        preemptions=preemptions, accepted_drafts=accepted, rejected_drafts=rejected, draftless_steps=draftless
+    )
 
 
 def coverage_of(trace: Trace) -> Coverage:

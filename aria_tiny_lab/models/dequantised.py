@@ -12,7 +12,15 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.quantisation.declared import Declared, Scheme, for_experts, fused_name, method_of, settings_of
+from aria_tiny_lab.quantisation.declared import (
+    Declared,
+    Scheme,
+    for_experts,
+    fused_name,
+    is_block_fp8,
+    method_of,
+    settings_of,
+)
 from aria_tiny_lab.quantisation.formats import format_of
 from aria_tiny_lab.quantisation.formats.base import Format, Stored, Unsupported
 from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
@@ -20,6 +28,9 @@ from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR
 _CODES = (torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2)
 _FROM_THE_LAYER = re.compile(r"\.\d+\..*")
 _EXPERT = re.compile(r"(\.\d+)\..*\.experts\.\d+\.(\w+)$")
+_PART_OF_A_FORMAT = re.compile(
+    r"weight(_packed|_shape|_scale|_scale_inv|_zero_point|_g_idx)?|input_(scale|zero_point)|qweight|qzeros|scales|g_idx"
+)
 _SECOND_PRODUCTS = ("down_proj", "w2")
 TOWER = re.compile("vision|visual|audio|projector")
 
@@ -28,6 +39,7 @@ def plain_config(config: Any) -> Any:
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
+        vars(part).pop("compression_config", None)  # its older name
     return config
 
 
@@ -73,7 +85,8 @@ class Dequantised:
         settings = settings_of(config)
         self.layout, self.method = format_of(settings), method_of(settings)
         # An engine rounds these again, which can be repeated only from their exact values.
-        self.dtype = torch.float32 if self.layout.usual.weights == FP8_PER_TENSOR else dtype
+        grid = self.layout.usual.weights
+        self.dtype = torch.float32 if grid == FP8_PER_TENSOR or is_block_fp8(grid) else dtype
         self.tensors: dict[str, Tensor] = {}
         self._schemes: dict[str, Scheme] = {}  # by the names in the file
         for module, stored in _by_module(files).items():
@@ -84,8 +97,8 @@ class Dequantised:
     def _add(self, module: str, stored: Stored) -> None:
         if any(marker in stored for marker in self.layout.markers):
             weight, self._schemes[module] = _read(module, stored, self.layout)
-            bias = {"bias": stored["bias"]} if "bias" in stored else {}
-            stored = {"weight": weight.to(self.dtype).contiguous()} | bias
+            others = {part: tensor for part, tensor in stored.items() if not _PART_OF_A_FORMAT.fullmatch(part)}
+            stored = {"weight": weight.to(self.dtype).contiguous()} | others
         for part, tensor in stored.items():
             name = f"{module}.{part}".lstrip(".")
             if tensor.dim() > 1 and tensor.dtype in _CODES:  # transformers would take them for the weights

@@ -1,8 +1,9 @@
 """What a config says that its model has."""
 
 import re
+import sys
 
-from aria_tiny_lab.models.checkpoint import Config
+from aria_tiny_lab.models.checkpoint import Config, model_class
 
 EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 _STATE_SETTINGS = re.compile(r"^mamba_|^linear_conv|^conv_L_cache$|^state_size$|^ssm_|^lightning")
@@ -16,6 +17,12 @@ def is_hybrid(text: Config) -> bool:
 
 def has_latent_attention(text: Config) -> bool:
     return bool(getattr(text, "kv_lora_rank", None))
+
+
+def has_alibi(config: Config) -> bool:
+    """Whether attention is biased by distance, with a slope for each head. BLOOM's config has no word for it."""
+    source = sys.modules[model_class(config).__module__]
+    return any("alibi" in name for name in vars(source)) and getattr(config.get_text_config(), "alibi", True)
 
 
 def has_experts(text: Config) -> bool:

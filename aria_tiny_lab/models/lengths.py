@@ -7,10 +7,10 @@ Fields = dict[str, Any]
 
 TINY_LENGTH = 128
 _ORIGINAL, _LONGEST = "original_max_position_embeddings", "max_position_embeddings"
-_LENGTHS = (
-    *(_ORIGINAL, "sliding_window", "sliding_window_size", "window_size", "attention_window_size"),
-    *("attention_chunk_size", "floor_scale", "chunk_size", "mamba_chunk_size"),
-)
+_SPANS = ("sliding_window", "sliding_window_size", "window_size", "attention_window_size", "attention_chunk_size")
+_BUDGETS = ("index_topk", "indexer_budget")  # of sparse attention. They are never cut, since its kernels fix them
+WINDOWS = (*_SPANS, *_BUDGETS)  # each limits how many tokens a token sees
+_LENGTHS = (_ORIGINAL, *_SPANS, "floor_scale", "chunk_size", "mamba_chunk_size")
 
 
 def _tables(fields: Fields) -> Iterator[Fields]:
@@ -28,7 +28,8 @@ def _rope_types(fields: Fields) -> set[object]:
 
 def thresholds(fields: Fields) -> dict[str, int]:
     """Those that a sequence can pass, by the name of their setting."""
-    found = {name: table[name] for table in _tables(fields) for name in _LENGTHS if type(table.get(name)) is int}
+    names = (*_LENGTHS, *_BUDGETS)
+    found = {name: table[name] for table in _tables(fields) for name in names if type(table.get(name)) is int}
     if "dynamic" in _rope_types(fields):
         found[_LONGEST] = fields[_LONGEST]
     return {name: length for name, length in found.items() if 0 < length < longest(fields)}

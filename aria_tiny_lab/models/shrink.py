@@ -5,6 +5,8 @@ It works on the fields of config.json, and not on transformers' object, since vL
 
 import json
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from aria_tiny_lab.models.shrink_towers import shrink_towers
 Fields = dict[str, Any]
 
 _SMALL_ALREADY = 2_000_000  # parameters
-_MIN_LAYERS, _MAX_LAYERS = 2, 8
+MIN_LAYERS, _MAX_LAYERS = 2, 8
 _MAX_FREE_HIDDEN = 256  # for a hidden size that the heads do not fix
 _MAX_TIED_HIDDEN = 1024  # beyond it, a config that gives its head size has the two untied
 _MIN_EXPERTS, _MIN_EXPERTS_IN_A_GROUP = 8, 3
@@ -42,8 +44,19 @@ _PERIODS = (
 _LAYER_NUMBERS = ("moe_layers", "mlp_only_layers", "full_attn_idxs", "hybrid_layer_ids", "moe_layers_enum")
 _WIDTHS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "lora_rank", "_ff_dim")
 _DERIVED = ("attention_hidden_size", "attention_head_dim", "kv_channels", "num_query_groups")  # from other sizes
-_FEW = {"zero_expert_num": 4, "num_layers": _MIN_LAYERS, "index_n_heads": 16}
+_FEW = {"zero_expert_num": 4, "num_layers": MIN_LAYERS, "index_n_heads": 16}
 _DROPPED = {"num_nextn_predict_layers": "multi-token prediction layers"}
+_LAYER_COUNTS = (*_DENSE_FIRST, "max_window_layers")  # each is the number of the layer at which another kind starts
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a small config must have, beyond the usual."""
+
+    tp: int
+    least_layers: int = 1
+    layers: Sequence[int] = ()  # the numbers of those to keep. By default they are the first few
+    uneven_heads: bool = False  # whether the count of heads must not become a power of two
 
 
 def _setting(fields: Fields, *spellings: str) -> int:
@@ -62,12 +75,19 @@ def _least_divisor(number: int, multiple_of: int) -> int:
     return number
 
 
-def _heads(fields: Fields, heads: int, tp: int) -> tuple[int, int]:
+def _heads(fields: Fields, heads: int, plan: Plan) -> tuple[int, int]:
     """Fewer query and KV heads. KV heads stay sharded or replicated as they were, and grouped if they were."""
-    kv_heads = _setting(fields, *_KV_HEADS) or heads
+    kv_heads, tp = _setting(fields, *_KV_HEADS) or heads, plan.tp
     few_kv_heads = _least_divisor(kv_heads, math.gcd(kv_heads, math.lcm(tp, 4)))
     ranks_per_kv_head = tp // math.gcd(tp, few_kv_heads)
     group_size = _least_divisor(heads // kv_heads, ranks_per_kv_head)
+    odd_factor = heads // (heads & -heads)
+    if plan.uneven_heads and (few_kv_heads * group_size).bit_count() == 1:
+        factor = _least_divisor(odd_factor, 1)
+        if kv_heads % factor == 0:
+            few_kv_heads *= factor
+        else:
+            group_size *= factor
     return few_kv_heads * group_size, few_kv_heads
 
 
@@ -92,7 +112,7 @@ def _is_per_layer(name: str, value: object, layers: int) -> bool:
 
 def _layers(fields: Fields, layers: int) -> int:
     """Enough layers to have one of each kind."""
-    needed = [_MIN_LAYERS, _setting(fields, *_DENSE_FIRST) + 1]
+    needed = [MIN_LAYERS, _setting(fields, *_DENSE_FIRST) + 1]
     needed += [_setting(fields, period) for period in _PERIODS]
     per_layer = [value for name, value in fields.items() if _is_per_layer(name, value, layers)]
     kinds = [str(settings) for settings in zip(*per_layer, strict=True)]
@@ -131,44 +151,60 @@ def _capped(fields: Fields, sizes: dict[str, int], kv_heads: int, tp: int) -> Fi
     return {name: limit for name, limit in limits.items() if type(fields.get(name)) is int and fields[name] > limit}
 
 
-def _cut_overrides(overrides: dict[str, Fields], sizes: dict[str, int], tp: int) -> dict[str, Fields]:
+def _cut_overrides(overrides: dict[str, Fields], kept: list[int], sizes: dict[str, int], tp: int) -> dict[str, Fields]:
     """Settings that single layers have for themselves, by the layer's number."""
     cut = {}
     for layer, own in overrides.items():
-        if int(layer) < sizes["num_hidden_layers"]:
+        if int(layer) in kept:
+            number = str(kept.index(int(layer))).zfill(len(layer))
             heads = {name: math.gcd(own[name], sizes["num_attention_heads"]) for name in own if name.endswith("_heads")}
-            cut[layer] = own | heads | {name: _width(tp) for name in own if name.endswith(_WIDTHS)}
+            cut[number] = own | heads | {name: _width(tp) for name in own if name.endswith(_WIDTHS)}
     return cut
 
 
-def _cut_lists(saved: Fields, layers: int, sizes: dict[str, int], tp: int) -> Fields:
+def _cut_lists(saved: Fields, layers: int, kept: list[int], sizes: dict[str, int], tp: int) -> Fields:
     cut: Fields = {}
     for name, value in saved.items():
         if isinstance(value, list) and name.endswith("token_id"):
             cut[name] = [min(token, sizes["vocab_size"] - 1) for token in value]
         elif _is_per_layer(name, value, layers):
-            cut[name] = value[: sizes["num_hidden_layers"]]
+            cut[name] = [value[layer] for layer in kept if layer < layers]
             if name == "num_attention_heads_per_layer":  # those that differ keep differing
                 cut[name] = [sizes["num_attention_heads"] * (1 + (heads != value[0])) for heads in cut[name]]
         elif name == "per_layer_config" and value:
-            cut[name] = _cut_overrides(value, sizes, tp)
+            cut[name] = _cut_overrides(value, kept, sizes, tp)
         elif name in _LAYER_NUMBERS and isinstance(value, list):
-            cut[name] = [layer for layer in value if layer < sizes["num_hidden_layers"]]
+            cut[name] = [kept.index(layer) for layer in value if layer in kept]
         if isinstance(value, list) and name.endswith(_WIDTHS):
             cut[name] = [min(width, _width(tp)) for width in cut.get(name, value)]
     return cut
 
 
-def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> Fields:
+def _pattern_for(kept: list[int], fields: Fields, layers: int) -> Fields:
+    """The settings that give each kept layer the kind that it had, wherever it now stands."""
+    pattern: Fields = {}
+    for name, value in fields.items():
+        if name in _LAYER_COUNTS and type(value) is int:
+            pattern[name] = sum(layer < value for layer in kept)
+        elif name == "num_kv_shared_layers" and value:  # these are the last ones
+            pattern[name] = sum(layer >= layers - value for layer in kept)
+        elif name.endswith("pattern") and isinstance(value, str) and len(value) == layers:
+            pattern[name] = "".join(value[layer] for layer in kept)
+    return pattern
+
+
+def _shrink_text(saved: Fields, config: Config, plan: Plan) -> Fields:
     fields = config.to_dict() | saved  # with the defaults that the file leaves out
+    tp, layers = plan.tp, config.num_hidden_layers
+    kept = list(plan.layers or range(max(_layers(fields, layers), plan.least_layers)))
     sizes = {
-        "num_hidden_layers": max(_layers(fields, config.num_hidden_layers), least_layers),
+        "num_hidden_layers": len(kept),
         "hidden_size": min(config.hidden_size, _MAX_FREE_HIDDEN),
         "vocab_size": min(config.vocab_size, _VOCABULARY + config.vocab_size % _ALIGNMENT),  # as unaligned as it was
     }
     kv_heads = 0
     if all_heads := fields.get(config.attribute_map.get("num_attention_heads", "num_attention_heads")):
-        heads, kv_heads = _heads(fields, all_heads, tp)
+        heads, kv_heads = _heads(fields, all_heads, plan)
         sizes |= {
             "num_attention_heads": heads,
             "hidden_size": _hidden_size(fields, config.hidden_size, all_heads, heads),
@@ -177,7 +213,10 @@ def _shrink_text(saved: Fields, config: Config, tp: int, least_layers: int) -> F
     small = saved | {name: size for name, size in as_spelt.items() if name in fields}
     small = {name: value for name, value in small.items() if name not in _DERIVED}
     small |= _capped(fields, sizes, kv_heads, tp)
-    small |= _cut_lists(saved, config.num_hidden_layers, sizes, tp)
+    if plan.layers:  # a list that the file leaves out would be made anew, for the first layers
+        saved = {name: value for name, value in fields.items() if _is_per_layer(name, value, layers)} | saved
+        small |= _pattern_for(kept, fields, layers)
+    small |= _cut_lists(saved, layers, kept, sizes, tp)
     return small | small_states(fields, sizes["hidden_size"], tp)
 
 
@@ -188,10 +227,10 @@ def _keep_aliases_equal(small: Fields, saved: Fields, config: Config) -> None:
             small[alias] = small[name]
 
 
-def _small_text(saved: Fields, config: Config, tp: int, least_layers: int, is_small: bool) -> Fields:
+def _small_text(saved: Fields, config: Config, plan: Plan, is_small: bool) -> Fields:
     """The language model's fields. Its lengths are shortened even if its sizes can stay."""
     lengths.shorten(saved, config.to_dict())
-    small = saved if is_small else _shrink_text(saved, config, tp, least_layers)
+    small = saved if is_small else _shrink_text(saved, config, plan)
     _keep_aliases_equal(small, saved, config)
     return small
 
@@ -199,6 +238,8 @@ def _small_text(saved: Fields, config: Config, tp: int, least_layers: int, is_sm
 def _drop_features(saved: Fields) -> list[str]:
     dropped = [feature for name, feature in _DROPPED.items() if saved.get(name)]
     saved.pop("quantization_config", None)  # the weights are made first, and quantised afterwards
+    saved.pop("compression_config", None)
+    saved.pop("auto_map", None)  # the code that it names is never fetched
     saved |= {name: 0 for name in _DROPPED if name in saved}
     return dropped
 
@@ -208,19 +249,19 @@ def parameter_count(config: Config) -> int:
         return model_class(config)._from_config(config).num_parameters()
 
 
-def shrink(checkpoint: Checkpoint, tp: int, least_layers: int = 1) -> tuple[Fields, list[str]]:
+def shrink(checkpoint: Checkpoint, plan: Plan) -> tuple[Fields, list[str]]:
     """The small config, and the features that had to go. A config that is small already stays as it is."""
     saved = json.loads((checkpoint.folder / "config.json").read_bytes())
     dropped = _drop_features(saved) + _drop_features(saved.get("text_config") or {})
     is_small = parameter_count(checkpoint.config) < _SMALL_ALREADY
     if checkpoint.config is checkpoint.text_config:
-        return _small_text(saved, checkpoint.config, tp, least_layers, is_small), dropped
+        return _small_text(saved, checkpoint.config, plan, is_small), dropped
     # Some files have the language model's fields at the top, or leave them all to their defaults.
     text = saved.get("text_config") or checkpoint.text_config.to_dict()
     saved = {name: value for name, value in saved.items() if name in checkpoint.config.to_dict() or name not in text}
-    text = saved["text_config"] = _small_text(text, checkpoint.text_config, tp, least_layers, is_small)
+    text = saved["text_config"] = _small_text(text, checkpoint.text_config, plan, is_small)
     text["vocab_size"] = max(text.get("vocab_size", checkpoint.text_config.vocab_size), _VOCABULARY)  # for a tokenizer
-    shrink_towers(saved, checkpoint.config, text.get("hidden_size", checkpoint.text_config.hidden_size), tp)
+    shrink_towers(saved, checkpoint.config, text.get("hidden_size", checkpoint.text_config.hidden_size), plan.tp)
     if "vocab_size" in saved:
         saved["vocab_size"] = text["vocab_size"]
     return saved, dropped

@@ -1,22 +1,33 @@
 """A checkpoint of a shrunken config, with seeded random weights: what `--tiny` runs."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.models.checkpoint import Checkpoint, Config, Model, model_class
+from aria_tiny_lab.models.checkpoint import Checkpoint, Config, Model, Shrunken, model_class
+from aria_tiny_lab.models.features import has_alibi
 from aria_tiny_lab.models.images import sees_images
+from aria_tiny_lab.models.layer_kinds import first_of_each_kind, kinds_of
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.quirks import keep_published_names
-from aria_tiny_lab.models.shrink import Fields, parameter_count, shrink
+from aria_tiny_lab.models.shrink import MIN_LAYERS, Fields, Plan, parameter_count, shrink
+from aria_tiny_lab.models.tiny_gains import Gains, apply_gains, make_limits_bind
 from aria_tiny_lab.models.tiny_processor import family, write_processor
 from aria_tiny_lab.models.tiny_quantised import quantise_file
-from aria_tiny_lab.quantisation.declared import settings_of
+from aria_tiny_lab.quantisation.declared import Settings, settings_of
 from aria_tiny_lab.quantisation.formats.base import Unsupported
 
 SEED = 0
+# `diagnose` makes a trace's tiny model again, so raise this whenever a config would be shrunk to another model, and
+# keep the older way. Version 1 takes the first few layers, whatever kinds of layer that loses.
+VERSION = 2
+_CHOOSES_A_KERNEL = re.compile(r"^kv_lora_rank$|head_dim$|state_size$|d_state$|d_head$")
 _MAX_PARAMETERS = 400_000_000
 _VECTOR_SPREAD = 0.1  # around a bias's or a norm weight's usual value
 
@@ -58,20 +69,76 @@ def _add_processor(fields: Fields, folder: Path) -> str:
     return "the real tokenizer and the processor's settings (stand-ins ran)"
 
 
+def _other_kinds(full: Config, small: Config) -> list[str]:
+    """The kinds of block that only one of the two has."""
+    real, kept = kinds_of(full), kinds_of(small)
+    lost = sorted({f"its layers with {kind.name}" for kind in real - kept})
+    return lost or sorted({f"its own pattern of layers (it gained {kind.name})" for kind in kept - real})
+
+
+def _plans(config: Config, usual: Plan) -> Iterator[Plan]:
+    """From the fewest layers to all of them. A pattern that is given by a period survives only in the first layers."""
+    yield usual
+    needed, layers = first_of_each_kind(config), config.get_text_config().num_hidden_layers
+    others = [layer for layer in range(layers) if layer not in needed]
+    spare = max(max(usual.least_layers, MIN_LAYERS) - len(needed), 0)
+    yield replace(usual, layers=sorted(needed + others[:spare]))
+    for count in range(max(needed[-1] + 1, usual.least_layers), layers + 1):
+        yield replace(usual, layers=range(count))
+
+
+def _plan(checkpoint: Checkpoint, usual: Plan, folder: Path) -> Plan:
+    """The first plan that keeps every kind of layer, if it is small enough, or else the usual one."""
+    usual = replace(usual, uneven_heads=has_alibi(checkpoint.config))  # ALiBi has a second formula for such counts
+    real = kinds_of(checkpoint.config)
+    for plan in _plans(checkpoint.config, usual):
+        with suppress(Exception):  # a config refuses a pattern of layers in its own way
+            small = _written(shrink(checkpoint, plan)[0], folder)
+            if kinds_of(small) == real:
+                return plan if parameter_count(small) <= _MAX_PARAMETERS else usual
+    return usual
+
+
+def _resized(full: Config, small: Config) -> dict[str, tuple[int, int]]:
+    before, after = (config.get_text_config().to_dict() for config in (full, small))
+    names = [name for name in before if _CHOOSES_A_KERNEL.search(name) and type(before[name]) is int]
+    return {name: (before[name], after[name]) for name in names if after.get(name, before[name]) != before[name]}
+
+
+def _quantise(model: Model, settings: Settings, tp: int, folder: Path) -> tuple[Settings, list[str]]:
+    if any(type(module).__name__ == "Conv1D" for module in model.modules()):
+        raise Unsupported("matrices that are stored transposed")
+    return quantise_file(folder / "model.safetensors", settings, tp)
+
+
 @quiet_transformers()
 def tiny_checkpoint(
-    checkpoint: Checkpoint, tp: int, folder: Path, least_layers: int = 1
+    checkpoint: Checkpoint,
+    tp: int,
+    folder: Path,
+    least_layers: int = 1,
+    dtype: torch.dtype = torch.float32,
+    version: int = VERSION,
+    gains: Gains | None = None,
 ) -> tuple[Checkpoint, list[str]]:
-    """Write the small model into `folder`. Returns it with the features that had to go."""
+    """Write the small model into `folder`, for a run in `dtype`. Returns it with the features that had to go.
+
+    A trace keeps the `version` and the `gains` of its model. Given those, this makes the very same model again.
+    """
     try:
-        fields, dropped = shrink(checkpoint, tp, least_layers)
+        plan = Plan(tp, least_layers)
+        fields, dropped = shrink(checkpoint, plan if version == 1 else _plan(checkpoint, plan, folder))
         if sees_images(checkpoint.config):
             dropped.append(_add_processor(fields, folder))
         config = _written(fields, folder)
         count = parameter_count(config)
         if count > _MAX_PARAMETERS:
             raise ValueError(f"it still has {count:,} parameters, in sizes that the lab does not know")
-        model = random_model(config)
+        lost, model = _other_kinds(checkpoint.config, config), random_model(config)
+        if gains is None:
+            gains = make_limits_bind(model, dtype)
+        else:
+            apply_gains(model, gains)
         model.generation_config = type(model.generation_config)()
         keep_published_names(model)
         model.save_pretrained(folder)
@@ -79,11 +146,10 @@ def tiny_checkpoint(
         raise LabError(f"Cannot make a tiny model of {checkpoint.name}: {one_line(error)}") from error
     if settings := settings_of(checkpoint.config):
         try:
-            if any(type(module).__name__ == "Conv1D" for module in model.modules()):
-                raise Unsupported("matrices that are stored transposed")
-            fields["quantization_config"], changed = quantise_file(folder / "model.safetensors", settings, tp)
+            fields["quantization_config"], changed = _quantise(model, settings, tp, folder)
             dropped += changed
         except Unsupported as error:
-            dropped.append(f"the checkpoint's own quantisation (the lab cannot write {error.feature})")
+            lost.append(f"its quantisation (the lab cannot write {error.feature})")
     _written(fields, folder)  # saving dropped the fields that only vLLM reads
-    return Checkpoint(checkpoint.name, folder, tiny_seed=SEED), dropped
+    shrunken = Shrunken(version, gains, lost, _resized(checkpoint.config, config))
+    return Checkpoint(checkpoint.name, folder, SEED, shrunken), [*lost, *dropped]

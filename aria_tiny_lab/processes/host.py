@@ -16,11 +16,34 @@ import traceback
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
 from aria_tiny_lab.errors import LabError, one_line
+
+
+class Raised(NamedTuple):
+    """What a rank says of an error. The message is for people, and the rest for the code that explains it."""
+
+    message: str
+    types: list[str]  # of the error and of those that led to it
+    in_collective: bool
+    seconds: float  # since the call began
+
+
+def _raised(error: BaseException, seconds: float = 0) -> dict[str, Any]:
+    """The fields of `Raised`, as plain values, since this file is `__main__` here."""
+    causes = [error]
+    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
+        causes.append(cause)
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return Raised(
+        message=str(error) if isinstance(error, LabError) else one_line(error),
+        types=[type(cause).__name__ for cause in causes],
+        in_collective=isinstance(error, RuntimeError) and modules[-1].startswith("torch.distributed"),
+        seconds=seconds,
+    )._asdict()
 
 
 def end_session(session: int) -> None:
@@ -48,6 +71,8 @@ def _serve(host: Connection, rank: int) -> NoReturn:
     with suppress(BaseException):
         while True:
             request = host.recv_bytes()
+            start = time.monotonic()
+            reply: tuple[str, object]
             try:
                 target, args = pickle.loads(request)
                 if worker is None:
@@ -57,7 +82,7 @@ def _serve(host: Connection, rank: int) -> NoReturn:
                 reply = "done", pickle.dumps(value)
             except BaseException as error:  # stay alive, so that the other ranks do not fail too and hide the cause
                 traceback.print_exc()
-                reply = "raised", (str(error) if isinstance(error, LabError) else one_line(error)).encode()
+                reply = "raised", _raised(error, time.monotonic() - start)
             host.send(reply)
     os._exit(0)
 
@@ -114,7 +139,7 @@ def main(descriptor: str, scratch: str, *preload: str) -> None:
         pass
     except Exception as error:
         traceback.print_exc()
-        parent.send((None, "raised", one_line(error).encode()))
+        parent.send((None, "raised", _raised(error)))
     finally:
         end_session(os.getpid())
         with suppress(ChildProcessError):

@@ -23,14 +23,29 @@ from typing import Any, NamedTuple, Self
 
 import psutil
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.errors import LabError, one_line
 from aria_tiny_lab.files import cache_dir
-from aria_tiny_lab.processes.host import end_session
+from aria_tiny_lab.processes.host import Raised, end_session
 from aria_tiny_lab.processes.rendezvous import Collective, Rendezvous, disagreement, read_log, timeout_seconds
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "TQDM_DISABLE": "1"}
 _LOGS_KEPT = 20
+_REASON_LENGTH = 600
+_DEATH_SECONDS, _ECHO_SECONDS = 0.3, 5  # how long to wait for word of a graver failure in another rank
 CALLERS_THREADS = "ARIA_LAB_CALLERS_THREADS"  # the OMP_NUM_THREADS that a host replaces, kept as a limit for its ranks
+
+
+class RankFailure(LabError):
+    """`reason` names neither the log nor whichever rank spoke first. `types` are those of the rank's own errors."""
+
+    def __init__(self, message: str, reason: str = "", types: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.reason, self.types = reason, types
+
+
+def reason_of(error: LabError) -> str:
+    """To quote inside a sentence of a report."""
+    return one_line(error.reason if isinstance(error, RankFailure) else str(error), _REASON_LENGTH).rstrip(".")
 
 
 def loopback_environment() -> dict[str, str]:
@@ -127,9 +142,9 @@ class Host:
             if not self.failed:
                 self.log.unlink(missing_ok=True)
 
-    def failure(self, message: str) -> LabError:
+    def failure(self, message: str, reason: str | None = None, types: Sequence[str] = ()) -> RankFailure:
         self.failed = True
-        return LabError(f"{message}\nThe full log is in {self.log}")
+        return RankFailure(f"{message}\nThe full log is in {self.log}", reason or message, types)
 
     @contextmanager
     def ranks(
@@ -188,28 +203,41 @@ class Ranks:
         except (EOFError, OSError):
             return None, "died", self.host.process.wait()
 
-    def _explain(self, rank: int | None, outcome: str, payload: Any) -> LabError:
-        # A rank that dies or times out makes its peers raise too, and their word may arrive first.
+    def _first_cause(self, rank: int | None, outcome: str, payload: Any) -> tuple[int | None, Raised | int]:
+        """The rank at fault, with its error or its exit status.
+
+        A rank that dies or times out makes its peers fail in their collectives too, and their word may arrive first.
+        """
         start = time.monotonic()
-        while rank is not None and outcome != "died":
-            echo = b"by peer" in payload
-            if not self.host.connection.poll(max(start + (5 if echo else 0.3) - time.monotonic(), 0)):
+        while rank is not None and outcome == "raised":
+            error = Raised(**payload)
+            is_echo = error.in_collective and not self._timed_out(error)
+            patience = _ECHO_SECONDS if is_echo else _DEATH_SECONDS
+            if not self.host.connection.poll(max(start + patience - time.monotonic(), 0)):
                 break
-            if (event := self._receive())[1] == "died" or (echo and event[1] == "raised"):
+            event = self._receive()
+            if event[1] == "died" or (event[1] == "raised" and (is_echo or self._timed_out(Raised(**event[2])))):
                 rank, outcome, payload = event
+        return rank, Raised(**payload) if outcome == "raised" else payload
+
+    def _timed_out(self, error: Raised) -> bool:
+        return error.in_collective and error.seconds >= self.rendezvous.timeout
+
+    def _disagreement(self) -> str:
+        return disagreement(self.collectives(), self.rendezvous.size)
+
+    def _explain(self, *event: Any) -> LabError:
+        rank, cause = self._first_cause(*event)
         who = "The ranks' host process" if rank is None else f"Rank {rank}"
-        if outcome == "raised":
-            message = f"{who} failed: {payload.decode()}"
-        elif payload < 0:
-            hint = " (out of memory?)" if -payload == signal.SIGKILL else ""
-            message = f"{who} was killed by {signal.Signals(-payload).name}{hint}."
-        else:
-            message = f"{who} exited with status {payload}."
-        timed_out = outcome == "raised" and b"Timed out" in payload
-        if timed_out:
-            message = (
-                f"{who} timed out after {self.rendezvous.timeout:g} s in a collective (ARIA_LAB_TIMEOUT sets this)."
-            )
-        if timed_out or payload == -signal.SIGABRT:  # gloo aborts on unequal sizes, and NCCL on a time-out
-            message += " " + disagreement(self.collectives(), self.rendezvous.size)
+        if isinstance(cause, Raised) and self._timed_out(cause):
+            wait = f"timed out after {self.rendezvous.timeout:g} s in a collective (ARIA_LAB_TIMEOUT sets this)"
+            return self.host.failure(f"{who} {wait}. {self._disagreement()}")
+        if isinstance(cause, Raised):
+            return self.host.failure(f"{who} failed: {cause.message}", cause.message, cause.types)
+        if cause >= 0:
+            return self.host.failure(f"{who} exited with status {cause}.")
+        hint = " (out of memory?)" if -cause == signal.SIGKILL else ""
+        message = f"{who} was killed by {signal.Signals(-cause).name}{hint}."
+        if -cause == signal.SIGABRT:  # gloo aborts on unequal sizes, and NCCL on a time-out
+            message += f" {self._disagreement()}"
         return self.host.failure(message)

@@ -34,9 +34,12 @@ class RunConfig:
         for name, value in self.engine_args.items():
             if name not in SECRETS:
                 arguments[name] = value if isinstance(value, bool | int | float | str | None) else repr(value)
+        shrunken = self.checkpoint.shrunken
         return {
             "model": self.checkpoint.label,
             "tiny_seed": self.checkpoint.tiny_seed,
+            "tiny_version": shrunken and shrunken.version,
+            "tiny_gains": shrunken and shrunken.gains,
             "dtype": dtype_name(self.dtype),
             "tp": self.tp,
             "ep": self.ep,

@@ -27,10 +27,18 @@ class Workload:
     adapters: dict[int, str] = field(default_factory=dict)  # the folder of its LoRA adapter
     pictures: dict[int, Picture] = field(default_factory=dict)
     allowed_tokens: list[int] | None = None  # the only ones that may be sampled
+    # By the number of a prompt, the one token that it may sample. So it is sure to accept a draft of that token, and
+    # its next step is then given no draft.
+    draftless: dict[int, int] = field(default_factory=dict)
     preempt_at: int | None = None  # the step before which every running request loses its cache
     recycles: bool = False  # whether freed blocks are the next to be handed out, as in a full cache
 
-    def request(self, prompt: list[int], sampled: list[int], reused_blocks: int = 0) -> tuple[list[int], Request]:
+    def allowed_for(self, number: int) -> list[int] | None:
+        return [self.draftless[number]] if number in self.draftless else self.allowed_tokens
+
+    def request(
+        self, prompt: list[int], sampled: list[int], reused_blocks: int = 0, number: int = 0
+    ) -> tuple[list[int], Request]:
         """All the tokens that a prompt was run on, and its entry in a trace."""
-        entry = Request(len(prompt), self.name, sampled, self.allowed_tokens, reused_blocks)
+        entry = Request(len(prompt), self.name, sampled, self.allowed_for(number), reused_blocks)
         return prompt + sampled[: self.decode_steps], entry

@@ -3,11 +3,24 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR, PER_ROW, PER_TENSOR, Grid
+from torch import Tensor
+
+from aria_tiny_lab.quantisation.grid import FP8_PER_TENSOR, PER_ROW, PER_TENSOR, Blocks, Grid, Quantised
 
 Settings = dict[str, Any]  # a quantization_config, or a part of one
 _FUSED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1"}
+_LEAST_SCALE = 1e-10  # for a block of zeros
 _ATTRIBUTE = "lab_quantisation"
+
+
+class PowerOfTwoGrid(Grid):
+    """Each scale is rounded up to a power of two, as DeepGEMM wants it on Hopper and later GPUs."""
+
+    def quantise(self, values: Tensor) -> Quantised:
+        blocks = Blocks(values.shape, self.block)
+        scales = (blocks.max(values.abs()) / self.largest_code).clamp_min(_LEAST_SCALE).log2().ceil().exp2()
+        codes = self.nearest_code(values / blocks.spread(scales))
+        return Quantised(codes, scales, scales.new_zeros(scales.shape), blocks)
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,10 @@ def fused_name(module: str) -> str:
     return f"{parent}.{_FUSED_WITH.get(part, part)}"
 
 
+def is_block_fp8(grid: Grid | None) -> bool:
+    return grid is not None and grid.kind == "e4m3" and min(grid.block) > 1
+
+
 def marked_on(reference: object) -> Declared | None:
     return getattr(reference, _ATTRIBUTE, None)
 
@@ -56,7 +73,7 @@ def _scheme_from_json(fields: Settings) -> Scheme:
 def settings_of(config: Any) -> Settings:
     """Empty if the model is not quantised."""
     for part in (config, config.get_text_config()):
-        if settings := getattr(part, "quantization_config", None):
+        if settings := getattr(part, "quantization_config", None) or getattr(part, "compression_config", None):
             return dict(settings.to_dict() if hasattr(settings, "to_dict") else settings)
     return {}
 

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
+from aria_tiny_lab.diagnosis.prompt import PLACE
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.check import check_in
+from aria_tiny_lab.runs.honoured import NOT_HONOURED
 from aria_tiny_lab.runs.loop import lead_workload
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.runs.setup import engine_for, require_possible
-from aria_tiny_lab.runs.starts import first_line
 from aria_tiny_lab.verdict import Verdict
 from aria_tiny_lab.vllm_engine import releases
 
@@ -99,10 +101,12 @@ class _Trials:
             try:
                 report = check_in(engine, options, find_trigger=False)
             except LabError as error:
-                return Trial(version, CANNOT_RUN, reason=first_line(error))
-        reason = str(report.doubt.sentence).rstrip(".") if report.doubt else None
+                return Trial(version, CANNOT_RUN, reason=reason_of(error))
+        # What no release could honour is the same in all of them, so it does not stop the search.
+        doubts = [finding for finding in report.findings if finding.kind != NOT_HONOURED] if report.doubt else []
+        reason = str(doubts[0].sentence).rstrip(".") if doubts else None
         self.done.append(Trial(version, str(report.verdict), report, reason))
-        if report.verdict.is_fault:
+        if any(row.verdict.is_fault for row in report.workloads) and report.location != PLACE:
             self._narrow(lead_workload(report))
         return self.done[-1]
 

@@ -3,18 +3,24 @@
 import json
 import pprint
 import re
+import shlex
 from pathlib import Path
 
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.errors import printable
 from aria_tiny_lab.files import DATA
+from aria_tiny_lab.models.checkpoint import Checkpoint
 from aria_tiny_lab.processes.run_config import SECRETS, RunConfig
 from aria_tiny_lab.processes.workload import Workload
+from aria_tiny_lab.quantisation.declared import settings_of
 from aria_tiny_lab.runs.material import Material
+from aria_tiny_lab.runs.round_trip import TEXTS, TOKENIZER
+from aria_tiny_lab.runs.setup import Setup
 from aria_tiny_lab.vllm_engine.engine import llm_arguments
 
 _FOR_THIS_MACHINE = re.compile(r"worker_cls|.*timeout_seconds|kv_cache_memory_bytes|gpu_memory_utilization|load_format")
+_NOT_PLAIN = re.compile(r"[^\w ./+-]")  # in a name, which could otherwise end its code span and add markup
 _PART = re.compile(r"^ *# if (\w+)\n(.*?)^ *# end\n", re.MULTILINE | re.DOTALL)
 
 
@@ -47,46 +53,124 @@ def _engine_arguments(config: RunConfig, workload: Workload) -> dict[str, object
     }
 
 
+def _requests(workload: Workload) -> list[dict[str, object]]:
+    """Each has only the fields that this workload uses."""
+    requests = []
+    for number, ids in enumerate(workload.prompts):
+        request: dict[str, object] = {"ids": ids}
+        if workload.arrivals:
+            request["step"] = workload.arrivals.get(number, 0)
+        if workload.adapters:
+            request["adapter"] = Path(workload.adapters[number]).name if number in workload.adapters else None
+        if workload.allowed_tokens:
+            request |= {"allowed": workload.allowed_for(number), "draftless": number in workload.draftless}
+        requests.append(request)
+    return requests
+
+
 def script(material: Material, config: RunConfig, workload: Workload) -> str:
-    checkpoint, is_tiny = config.checkpoint, config.checkpoint.tiny_seed is not None
-    adapters = {number: Path(folder).name for number, folder in workload.adapters.items()}
-    requests = [
-        {"ids": ids, "step": workload.arrivals.get(number, 0), "adapter": adapters.get(number)}
-        for number, ids in enumerate(workload.prompts)
-    ]
+    """The template's parts, between "# if NAME" and "# end", are left out unless this case needs them."""
+    checkpoint, shrunken = config.checkpoint, config.checkpoint.shrunken
     settings: dict[str, object] = {
-        "MODEL": checkpoint.label.removesuffix(" (stand-in)"),
         "DTYPE": dtype_name(config.dtype),
         "ENGINE": _engine_arguments(config, workload),
-        "SAMPLING": {"max_tokens": workload.decode_steps + 1, "allowed_token_ids": workload.allowed_tokens},
-        "REQUESTS": requests,
+        "NEW_TOKENS": 1 if workload.pictures else workload.decode_steps + 1,
+        "REQUESTS": _requests(workload),
+        "MODEL": None if shrunken else _model_name(checkpoint),
+        "GAINS": shrunken and shrunken.gains,
         "PREEMPT_AT": workload.preempt_at,
+        "TEXT": workload.pictures and material.image.text,
+        "PROCESSOR_FILES": shrunken and workload.pictures and _processor_files(checkpoint.folder),
     }
-    if workload.pictures:
-        settings["TEXT"] = material.image.text
-    if is_tiny:
-        settings["PROCESSOR_FILES"] = _processor_files(checkpoint.folder) if workload.pictures else {}
-    parts = {"tiny": is_tiny, "real": not is_tiny, "lora": bool(adapters), "image": bool(workload.pictures)}
+    parts = {
+        "tiny": shrunken,
+        "real": not shrunken,
+        "gains": settings["GAINS"],
+        "processor": settings["PROCESSOR_FILES"],
+        "lora": workload.adapters,
+        "image": workload.pictures,
+        "arrivals": workload.arrivals,
+        "together": not workload.arrivals,
+        "preempt": workload.preempt_at,
+        "drafts": workload.allowed_tokens,
+    }
     body = _PART.sub(lambda part: part[2] if parts[part[1]] else "", (DATA / "reproduce.py.txt").read_text("utf-8"))
-    lines = [f"{name} = {pprint.pformat(value, width=110, compact=True)}" for name, value in settings.items()]
+    is_multimodal = checkpoint.config is not checkpoint.text_config
+    lines = [f"Model = transformers.{'AutoModelForImageTextToText' if is_multimodal else 'AutoModelForCausalLM'}"]
+    lines += [f"{name} = {pprint.pformat(value, width=110, compact=True)}" for name, value in settings.items() if value]
     return body.replace("# settings", "\n".join(lines))
 
 
-def bug_report(report: Report, material: Material, config: RunConfig, workload: Workload) -> str:
+def _model_name(checkpoint: Checkpoint) -> str:
+    return checkpoint.label.removesuffix(" (stand-in)")
+
+
+def command(setup: Setup, config: RunConfig, workload: Workload | None) -> str:
+    """For the least run that showed the fault, or with no `workload` for the whole check. It has no path and no key."""
+    options = setup.options
+    words = ["aria-lab", "check", _model_name(config.checkpoint), "--dtype", dtype_name(config.dtype)]
+    words += [flag for flag, is_on in {"--tiny": options.tiny, "--ep": config.ep}.items() if is_on]
+    valued = {
+        "--tp": config.tp > 1 and config.tp,
+        "--pp": config.pp > 1 and config.pp,
+        "--vllm": options.vllm and setup.engine.runtime.version,
+        "--python": options.python and "PYTHON",
+        "--kernels": options.kernels == config.kernels == "triton" and "triton",
+        "--lora": options.lora and (workload is None or workload.adapters) and Path(options.lora).name,
+        "--original": options.original and Checkpoint(str(options.original), Path(options.original)).label,
+    }
+    words += [word for flag, value in valued.items() if value for word in (flag, str(value))]
+    for name in options.engine_args:
+        if name in config.engine_args and name not in SECRETS:
+            words += ["--engine-arg", f"{name}={json.dumps(options.engine_args[name], default=repr)}"]
+    names = [workload.name] if workload else options.workloads
+    return shlex.join(words + (["--workload", *names] if names else []))
+
+
+def _tokenizer_script(checkpoint: Checkpoint) -> str:
+    return (
+        "import transformers\n\n"
+        f"tokenizer = transformers.AutoTokenizer.from_pretrained({_model_name(checkpoint)!r})\n"
+        f"for text in {TEXTS!r}:\n"
+        "    print(repr(text), repr(tokenizer.decode(tokenizer.encode(text, add_special_tokens=False))))\n"
+    )
+
+
+def _how_to_see_it(report: Report, material: Material, config: RunConfig, workload: Workload) -> list[str]:
+    checkpoint = config.checkpoint
+    if report.cause_kind == TOKENIZER:
+        return ["## To see it with only transformers", _fenced(_tokenizer_script(checkpoint), "python")]
+    if checkpoint.shrunken and settings_of(checkpoint.config):
+        return ["Only the lab can write this model's quantised random weights, so use the command above to see it."]
+    return [
+        "## To see it with only vLLM and transformers",
+        "Save the config as `config.json` beside this script. "
+        * bool(checkpoint.shrunken)
+        + "The script prints the largest gap between the two libraries' logprobs, "
+        "and counts the tokens that transformers would not have chosen. "
+        "A sound run in float32 gives about 1e-5, and none. It was generated, and this check did not run it.",
+        _fenced(script(material, config, workload), "python"),
+    ]
+
+
+def bug_report(report: Report, setup: Setup, config: RunConfig, workload: Workload) -> str:
     """`config` and `workload` are the least run that showed the fault."""
     about = report.provenance
     versions = [f"{name} {version}" for name, version in about["versions"].items() if version]
-    facts = [f"Model: {about['model']}, in {about['dtype']}", f"Device: {about['device']}", ", ".join(versions)]
-    parts = [f"# vLLM against transformers: {report.verdict}", _fenced(repr(report), "text")]
+    module, _, class_name = about["vllm_class"].rpartition(".")
+    facts = [
+        f"Model: {about['model']}, in {about['dtype']}",
+        f"vLLM's source: {class_name}, in {module.replace('.', '/')}.py",
+        f"Device: {about['device']}",
+        ", ".join(versions),
+    ]
+    name = _NOT_PLAIN.sub("_", _model_name(config.checkpoint))
+    shown_by = workload if any(row.verdict.is_fault for row in report.workloads) else None
+    parts = [f"# `{name}` in vLLM {about['versions']['vllm']}: {report.verdict}", _fenced(repr(report), "text")]
+    parts += ["## The command", _fenced(command(setup, config, shown_by), "sh")]
     parts += ["## Versions", _fenced("\n".join(facts), "text")]
-    kind = "config" if config.checkpoint.tiny_seed is None else "shrunken config"
+    kind = "shrunken config" if config.checkpoint.shrunken else "config"
     parts += [f"## The {kind}", _fenced(json.dumps(_saved_config(config), indent=1), "json")]
     if report.verdict.is_fault:
-        parts += [
-            "## To see it with only vLLM and transformers",
-            "Save the config as `config.json` beside this script. It prints the largest gap between their logprobs, "
-            "and counts the tokens that transformers would not have chosen. "
-            "A sound run in float32 gives about 1e-5, and none. It was generated, and this check did not run it.",
-            _fenced(script(material, config, workload), "python"),
-        ]
+        parts += _how_to_see_it(report, setup.material, config, workload)
     return "\n\n".join(parts) + "\n"

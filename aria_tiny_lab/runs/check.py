@@ -16,6 +16,7 @@ from aria_tiny_lab.processes.run_config import EngineArguments
 from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.bug_report import bug_report
 from aria_tiny_lab.runs.loop import judge_workloads, load_reference
+from aria_tiny_lab.runs.model_coverage import with_model_coverage
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.runs.quantised import with_original
 from aria_tiny_lab.runs.setup import engine_for, set_up
@@ -39,7 +40,7 @@ def check_in(
             return load_mapped(checkpoint, dtype)
 
         def judge(recording: Recording) -> Report:
-            return judge_workloads(reference(), recording.traces, options.asked)
+            return judge_workloads(reference(), recording.traces, options.required)
 
         if options.tiny:
             reference()  # while vLLM is imported. A large one waits until the ranks have gone
@@ -58,8 +59,9 @@ def check_in(
         simplest = next(iter(recording.traces.values()))
         if not options.tiny:
             report = with_original(report, reference(), options.original, simplest)
+        report = with_model_coverage(report, setup.config.checkpoint, reference(), recording.traces)
         report = scope.with_scope(report, scope.account_of(setup, recording), about, simplest)
-        return replace(report, markdown=bug_report(report, setup.material, *played))
+        return replace(report, markdown=bug_report(report, setup, *played))
 
 
 def check(

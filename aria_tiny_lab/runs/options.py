@@ -24,6 +24,14 @@ WORKLOADS: dict[str, dict[str, object]] = {
     "lora": {"enable_lora": False, "max_num_seqs": 1, "max_loras": 1},
 }
 
+# A user who turns one of these on wants it checked, so its workload must happen.
+_TURNED_ON_BY = {
+    "chunked": "enable_chunked_prefill",
+    "prefix": "enable_prefix_caching",
+    "speculative": "speculative_config",
+    "lora": "enable_lora",
+}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -62,8 +70,13 @@ class Options:
 
     @property
     def asked(self) -> list[str]:
-        """The workloads that must happen."""
+        """The workloads that were named."""
         return [*self.workloads, *(["lora"] if self.lora is not None else [])]
+
+    @property
+    def required(self) -> list[str]:
+        """The workloads that must happen."""
+        return [name for name in self.wanted if name in self.asked or self.engine_args.get(_TURNED_ON_BY.get(name, ""))]
 
     @property
     def wanted(self) -> list[str]:

@@ -5,21 +5,26 @@ from dataclasses import replace
 
 from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.diagnosis.coverage import Coverage
-from aria_tiny_lab.diagnosis.findings import Finding, doubt
+from aria_tiny_lab.diagnosis.findings import Finding, doubt, logic_bug
 from aria_tiny_lab.diagnosis.inputs import cache_dtype
+from aria_tiny_lab.diagnosis.prompt import with_prompt_fault
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.tiny import SEED
-from aria_tiny_lab.runs.loop import is_fallback
+from aria_tiny_lab.processes.ranks import reason_of
+from aria_tiny_lab.runs.honoured import doubts_about, not_honoured
+from aria_tiny_lab.runs.loop import is_fallback, listed
 from aria_tiny_lab.runs.quantised import quantisation_notes
+from aria_tiny_lab.runs.round_trip import TOKENIZER, tokenizer_fault
 from aria_tiny_lab.runs.setup import Setup
-from aria_tiny_lab.runs.starts import Recording, first_line
+from aria_tiny_lab.runs.starts import Recording
 from aria_tiny_lab.tracing.merge import ran_in
 from aria_tiny_lab.tracing.trace import Trace
 from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine import platforms
+from aria_tiny_lab.vllm_engine.engine import llm_arguments
 
 _BACKEND = (
     " That is its Transformers backend, not a model file of its own: transformers' code is partly compared with itself."
@@ -53,14 +58,37 @@ def _not_run(setup: Setup, traces: Iterable[Trace]) -> list[str]:
     return [*left_out, "compiled graphs"]
 
 
+def _tokenizer_fault(setup: Setup) -> Finding | None:
+    """`--tiny` fetches no tokenizer, but tries one that lies in the user's folder."""
+    checkpoint = setup.given if setup.options.tiny else setup.config.checkpoint
+    if (setup.options.tiny and not checkpoint.is_local) or checkpoint.tokenizer is None:
+        return None
+    return tokenizer_fault(checkpoint.tokenizer, checkpoint.folder)
+
+
+def _switched_off(recording: Recording) -> list[str]:
+    """The settings that were off in every start of the engine."""
+    return sorted(set.intersection(*(set(trace.provenance["switched_off"]) for trace in recording.traces.values())))
+
+
+def _loading_notes(setup: Setup) -> list[str]:
+    if llm_arguments(setup.config)["load_format"] != "mistral":
+        return []
+    return ["vLLM loaded the weights in Mistral's own format, as in production. The reference has the other copy."]
+
+
 def account_of(setup: Setup, recording: Recording) -> dict[str, object]:
     """As JSON, since a trace carries it to wherever it is judged."""
+    text_fault = _tokenizer_fault(setup)
+    other_kernels = platforms.other_kernels(setup.config, setup.given.default_dtype("cuda"))
     return {
-        "asked": setup.options.asked,
+        "asked": setup.options.required,
+        "not_honoured": [each.sentence for each in doubts_about(setup.given, setup.options, _switched_off(recording))],
+        "tokenizer_fault": text_fault and text_fault.sentence,
         "skipped": recording.skipped,
-        "crashed": {name: first_line(error) for name, error in recording.crashed.items()},
+        "crashed": {name: reason_of(error) for name, error in recording.crashed.items()},
         "not_exercised": _not_run(setup, recording.traces.values()),
-        "notes": [*quantisation_notes(setup.config), *setup.engine.notes],
+        "notes": [*other_kernels, *_loading_notes(setup), *quantisation_notes(setup.config), *setup.engine.notes],
     }
 
 
@@ -72,18 +100,26 @@ def provenance_of(setup: Setup, recording: Recording) -> dict[str, object]:
     about = provenance(device_name(config.device), config.checkpoint.label, dtype_name(config.dtype), SEED, kernels)
     about["versions"] |= {name: theirs["versions"][name] for name in ("python", "torch", "vllm", "triton")}
     sizes = {"tp": config.tp, "ep": config.ep, "pp": config.pp, "tiny": setup.options.tiny}
+    starts = [trace.provenance for trace in recording.traces.values()]
+    about["attention_backends"] = sorted({name for start in starts for name in start["attention_backends"]})
+    about["model_runners"] = sorted({start["model_runner"] for start in starts})
     pins = setup.engine.runtime.unmet_pins()
     return about | sizes | ran | {"vllm_class": theirs["vllm_class"], "kernel_kind": config.kernels, "unmet_pins": pins}
 
 
 def _what_ran(about: dict, trace: Trace) -> list[str]:
+    """A trace from before the lab asked for the attention backend does not name one."""
     shape = f"TP={about['tp']}" + f", PP={about['pp']}" * (about["pp"] > 1) + ", with expert parallelism" * about["ep"]
     backend = _BACKEND if is_fallback(about["vllm_class"]) else ""
     notes = [f"vLLM ran {about['vllm_class']} at {shape}, in release {about['versions']['vllm']}.{backend}"]
-    if about["interpreted"]:
-        notes.append(f"Its own Triton kernels, interpreted on the CPU: {', '.join(about['interpreted'])}.")
-    if about["stood_in"]:
-        notes.append(f"Stood in for by plain PyTorch: {', '.join(about['stood_in'])}.")
+    if backends := about.get("attention_backends"):
+        runners = listed(about["model_runners"])
+        notes.append(f"Its attention backend was {listed(backends)}, and its model runner was {runners}.")
+    if about["interpreted"] or about["stood_in"]:
+        notes.append(
+            f"This CPU interpreted {len(about['interpreted'])} of vLLM's Triton kernels, and plain PyTorch stood in "
+            f"for {len(about['stood_in'])} of its ops. --json lists them."
+        )
     if cache_dtype(trace):
         notes.append("The KV cache is in fp8, so attention's noise floor is that of queries, keys and values in fp8.")
     return notes
@@ -105,6 +141,10 @@ def with_scope(report: Report, account: dict, about: dict, trace: Trace) -> Repo
     left_out = [*account["not_exercised"], *_not_scheduled(report.coverage)]
     workloads_left_out = account["crashed"] | account["skipped"]
     coverage = Coverage(not_exercised=left_out, workloads_left_out=workloads_left_out) + report.coverage
-    remarks += [*_what_ran(about, trace), f"Not exercised: {'; '.join(coverage.not_exercised)}.", *account["notes"]]
-    report = report.preceded_by(*unjudged.values()).adding(remarks=remarks)
+    remarks += [*_what_ran(about, trace), *account["notes"]]
+    remarks.append(f"Not exercised, so the verdict says nothing of them: {'; '.join(coverage.not_exercised)}.")
+    doubts = [*unjudged.values(), *map(not_honoured, account.get("not_honoured", []))]
+    report = report.preceded_by(*doubts).adding(remarks=remarks)
+    if sentence := account.get("tokenizer_fault"):  # it comes first, and any trigger was found for a later fault
+        report = replace(with_prompt_fault(report, logic_bug(TOKENIZER, sentence)), trigger=None)
     return replace(report, coverage=coverage, provenance=about, workloads=[*report.workloads, *workloads])

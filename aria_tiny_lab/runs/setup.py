@@ -15,6 +15,7 @@ from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.shrink import parameter_count
 from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.processes.capacity import dividing_sizes, require_division, require_memory
+from aria_tiny_lab.processes.ranks import RankFailure
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.runs.material import LONG_BY_DEFAULT, Material
 from aria_tiny_lab.runs.options import Options
@@ -34,12 +35,13 @@ class Setup:
     config: RunConfig
     material: Material
     dropped: list[str]  # what the checkpoint that runs lacks
+    given: Checkpoint  # as the user named it, before any shrinking
 
     def record(self) -> Recording:
         options = self.options
         names = [name for name in options.wanted if name != "image" or sees_images(self.config.checkpoint.config)]
         skipped = {name: conflict for name in names if (conflict := options.conflict(name))}
-        if options.pp > 1 and "speculative" in set(names) - set(options.asked):
+        if options.pp > 1 and "speculative" in set(names) - set(options.required):
             skipped["speculative"] = "vLLM's first model runner fails on drafts in a pipeline, so it runs only if named"
         names = [name for name in names if name not in skipped]
         if launcher.is_one_rank():
@@ -56,7 +58,7 @@ class Setup:
             architectures = self.config.checkpoint.config.architectures or []
             if last := arguments.last_release_with(architectures, self.engine.runtime.folder):
                 dropped = f"vLLM dropped {architectures[0]} after {last}, and its Transformers backend cannot run it."
-                raise LabError(f"{dropped} Use --vllm {last}.\n{error}") from error
+                raise RankFailure(f"{dropped} Use --vllm {last}.\n{error}", f"{dropped} Use --vllm {last}.") from error
             raise
 
 
@@ -88,11 +90,13 @@ def _with_weights(config: RunConfig, tiny: bool, folder: Path) -> tuple[Checkpoi
     checkpoint = config.checkpoint
     if tiny:
         folder.mkdir()
-        small, dropped = tiny_checkpoint(checkpoint, config.tp, folder, least_layers=config.pp)
+        small, dropped = tiny_checkpoint(checkpoint, config.tp, folder, config.pp, config.dtype)
         return small, [_STAND_IN, *dropped]
     weights = parameter_count(checkpoint.config) * config.dtype.itemsize
     require_memory(checkpoint.name, config.ranks, config.device, weights, 0, "Check its code with --tiny.")
-    return resolve(checkpoint.name), []
+    whole = resolve(checkpoint.name, for_vllm=True)
+    whole.require_declared_format()
+    return whole, []
 
 
 @contextmanager
@@ -110,7 +114,7 @@ def set_up(engine: VllmEngine, options: Options) -> Iterator[Setup]:
         checkpoint, dropped = _with_weights(config, options.tiny, Path(folder, "model"))
         farthest = float("inf") if "long" in options.asked else LONG_BY_DEFAULT
         material = Material(checkpoint, Path(folder), adapter, farthest)
-        yield Setup(engine, options, replace(config, checkpoint=checkpoint), material, dropped)
+        yield Setup(engine, options, replace(config, checkpoint=checkpoint), material, dropped, config.checkpoint)
 
 
 def engine_for(options: Options) -> VllmEngine:

@@ -3,6 +3,7 @@
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.findings import Finding
@@ -12,9 +13,10 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.files import require_file_writable
 from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.models.mapped import load_mapped
-from aria_tiny_lab.models.tiny import tiny_checkpoint
+from aria_tiny_lab.models.tiny import VERSION, tiny_checkpoint
 from aria_tiny_lab.runs import scope
 from aria_tiny_lab.runs.loop import judge_workloads
+from aria_tiny_lab.runs.model_coverage import with_model_coverage
 from aria_tiny_lab.runs.options import Options
 from aria_tiny_lab.runs.quantised import require_original, with_original
 from aria_tiny_lab.runs.setup import Setup, engine_for, set_up
@@ -56,6 +58,13 @@ def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Finding | N
     return text_fault(trace, text, checkpoint.tokenizer)
 
 
+def _tiny_again(checkpoint: Checkpoint, run: dict[str, Any], folder: Path) -> Checkpoint:
+    version, gains = run.get("tiny_version") or 1, run.get("tiny_gains") or {}
+    if version not in range(1, VERSION + 1):
+        raise LabError("A later release of the lab shrank this trace's model. Upgrade aria-tiny-lab to diagnose it.")
+    return tiny_checkpoint(checkpoint, run["tp"], folder, run.get("pp", 1), version=version, gains=gains)[0]
+
+
 def diagnose_file(
     model: str | Path,
     path: Path,
@@ -71,15 +80,13 @@ def diagnose_file(
         Options(model, tiny=is_tiny, original=original)  # which refuses the two together
         require_original(resolve(model, weights=False), original)
     with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
-        if not is_tiny:
-            checkpoint = resolve(model)
-        else:
-            checkpoint, _ = tiny_checkpoint(resolve(model, weights=False), run["tp"], Path(folder), run.get("pp", 1))
+        checkpoint = _tiny_again(resolve(model, weights=False), run, Path(folder)) if is_tiny else resolve(model)
         fault = _text_fault(checkpoint, trace, text) if text else None
         reference = load_mapped(checkpoint, trace.dtype)
         if "check" in run:
             traces = by_workload(trace)
             report, simplest = judge_workloads(reference, traces, run["check"]["asked"]), next(iter(traces.values()))
+            report = with_model_coverage(report, checkpoint, reference, traces)
         else:
             report, simplest = diagnose(reference, trace, quantised=quantised), trace
         if not is_tiny:

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field, replace
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.features import is_hybrid
+from aria_tiny_lab.processes.ranks import RankFailure, reason_of
 from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
 from aria_tiny_lab.processes.workload import Workload
 from aria_tiny_lab.runs.material import Material
 from aria_tiny_lab.runs.workloads import LARGEST_BLOCK, MAX_TOKENS, RECIPES
 from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.vllm_engine.cpu import NoStandIn
 from aria_tiny_lab.vllm_engine.engine import LiveVllm, VllmEngine
 
 _SPARE_TOKENS = 16  # for decoding
-_NO_STAND_IN = "The lab's CPU plugin"
 
 
 @dataclass
@@ -51,10 +52,6 @@ def group_by_start(names: Sequence[str], material: Material) -> list[list[str]]:
     return list(filter(None, groups))
 
 
-def first_line(error: LabError) -> str:
-    return str(error).partition("\n")[0].rstrip(".")
-
-
 class Recorder:
     def __init__(self, engine: VllmEngine, config: RunConfig, material: Material) -> None:
         self.engine, self.config, self.material = engine, config, material
@@ -62,7 +59,7 @@ class Recorder:
         self.refusal: LabError | None = None  # the first
 
     def _skip(self, name: str, error: LabError) -> None:
-        self.recording.skipped[name] = first_line(error)
+        self.recording.skipped[name] = reason_of(error)
         self.refusal = self.refusal or error
 
     def _fits(self, name: str) -> bool:
@@ -87,7 +84,7 @@ class Recorder:
         try:
             trace = live.record(workload)
         except LabError as error:
-            if _NO_STAND_IN in str(error):
+            if isinstance(error, RankFailure) and NoStandIn.__name__ in error.types:
                 self._skip(name, error)
             else:
                 self.recording.crashed[name] = error

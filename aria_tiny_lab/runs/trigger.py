@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.runs.loop import lead_workload
 from aria_tiny_lab.runs.setup import Setup, needs_triton
-from aria_tiny_lab.runs.starts import Recorder, Recording, first_line
+from aria_tiny_lab.runs.starts import Recorder, Recording
 from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.verdict import Verdict
 
@@ -37,7 +38,7 @@ class Search:
             recording = Recorder(self.setup.engine, config, self.setup.material).record([workload])
             trial = self.judge(recording)
         except LabError as error:
-            self.notes.append(f"{what} could not be tried: {first_line(error)}.")
+            self.notes.append(f"{what} could not be tried: {reason_of(error)}.")
             return None
         if trial.verdict.is_fault and trial.location == self.report.location:
             self.config, self.workload, self.played = config, workload, recording.played[workload]

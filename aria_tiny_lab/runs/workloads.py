@@ -57,12 +57,17 @@ def _long(material: Material) -> Workload:
 
 
 def _speculative(material: Material) -> Workload:
-    """Only two tokens may be sampled. Whichever the model prefers, this pattern drafts some rightly and some not."""
+    """Only two tokens may be sampled. Whichever the model prefers, this pattern drafts some rightly and some not.
+
+    The last two requests follow an accepted draft by a step with none, one beside the others' drafts and one alone.
+    A recurrent layer must then start from the state of the last accepted token, on its path for plain decoding.
+    """
     a, b = allowed = list(dict.fromkeys(material.tokens(7, 16)))[-2:]
     pattern = [a, a, a, b, b, b, a, b, a, b]
     undrafted = [token for token in material.tokens(2, 6) if token not in allowed]  # it decodes ahead of the drafts
     prompts = [undrafted, material.tokens(0, 4) + pattern, material.tokens(1, 9) + pattern[:-1]]
-    return Workload("speculative", prompts, 6, allowed_tokens=allowed)
+    prompts += [[a, a, a, *undrafted], [b, b, *reversed(undrafted)]]
+    return Workload("speculative", prompts, 6, arrivals={4: LATER}, allowed_tokens=allowed, draftless={3: a, 4: b})
 
 
 def _image(material: Material) -> Workload:
@@ -122,7 +127,7 @@ RECIPES = {
     "long": Recipe(_long, lambda seen: seen.tokens > _PROMPT_TOKENS + _DECODE_STEPS, "only in a long sequence"),
     "speculative": Recipe(
         _speculative,
-        lambda seen: seen.accepted_drafts and seen.rejected_drafts,
+        lambda seen: seen.accepted_drafts and seen.rejected_drafts and seen.draftless_steps,
         "only with speculative decoding",
         _for_drafts,
         starts_apart=True,

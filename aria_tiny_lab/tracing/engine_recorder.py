@@ -38,12 +38,13 @@ class EngineRecorder:
     def __init__(self, model: Model, identity: dict[str, object], rank: int, has_images: bool = False) -> None:
         self.model, self.identity, self.rank, self.has_images = model, identity, rank, has_images
         self._tower = TowerWatcher()
-        blocks = sites_by_role(model)
-        self.sites = blocks + [site for block in blocks for site in sites_inside(model, block)]
+        self.blocks = sites_by_role(model)
+        self.sites = self.blocks + [site for block in self.blocks for site in sites_inside(model, block)]
         self._steps: list[tuple[Tensor, dict[Key, Tensor]]] = []  # each one's tags and values
         self._values: dict[Key, Tensor] = {}
         self._open_block = ""  # the layers share one rotary embedding, so this says whose call it is
         self._fused_sum: Tensor | None = None
+        self._buffer: Tensor | None = None  # the argument that a block may write its output into
         self._last_role: Role | None = None
         self._in_parts: set[str] = set()
 
@@ -67,6 +68,7 @@ class EngineRecorder:
                     self._values[Key(site.label, 0, input_part(index))] = copy_of(tensor)
             return
         self._open_block = site.label
+        self._buffer = inputs[1] if len(inputs) > 1 and inputs[1].shape == inputs[0].shape else None
         if site.role == Role.NORM and inputs:
             self._values[Key(site.label, call, "in")] = copy_of(inputs[0])
             if len(inputs) == 2 and inputs[0].shape == inputs[1].shape:
@@ -96,6 +98,8 @@ class EngineRecorder:
             return
         if site.role == Role.EMBEDDING and self.has_images:
             return  # what it gives for an image's tokens is thrown away
+        if not outputs and self._buffer is not None:  # as vLLM's convolutions and recurrent layers do
+            outputs = [self._buffer]
         if self._is_fused_norm(outputs):
             self._values[Key(site.label, call, "in")] = copy_of(outputs[1])
         if self._is_in_two_parts(site, outputs):

@@ -22,6 +22,11 @@ def inner_label(block: Site, path: str) -> str:
     return f"{block.label}/{ROUTER if path == 'gate' else path}"
 
 
+def within_a_layer(label: str) -> str:
+    """The same for every layer, as in "attention/o_proj"."""
+    return label.partition("/")[2]
+
+
 def _is_a(module: nn.Module, class_name: str) -> bool:
     return any(kind.__name__ == class_name for kind in type(module).__mro__)
 

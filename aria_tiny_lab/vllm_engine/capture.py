@@ -61,7 +61,7 @@ def _read_run(path: str) -> tuple[Json, list[Workload]]:
 def capture(run_file: str, out: str) -> None:
     run, workloads = _read_run(run_file)
     require_file_writable(Path(out))
-    checkpoint = resolve(run["model"])
+    checkpoint = resolve(run["model"], for_vllm=True)
     if max(max(prompt) for each in workloads for prompt in each.prompts) >= checkpoint.text_config.vocab_size:
         raise LabError(f"{run_file} has a token beyond the vocabulary of {checkpoint.name}.")
     dtype = parse_dtype(run["dtype"]) if "dtype" in run else None

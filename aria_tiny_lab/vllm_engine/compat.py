@@ -98,6 +98,13 @@ def blocks_held(llm: Vllm) -> dict[str, set[int]]:
     return held
 
 
+def drop_drafts(llm: Vllm, name: str) -> None:
+    """The request's next step is then as if the drafter had found nothing to propose."""
+    for request in _scheduler(llm).running:
+        if _public(request.request_id) == name:
+            request.spec_token_ids = []
+
+
 def hand_out_first(llm: Vllm, wanted: Collection[int]) -> None:
     """Move these blocks to the front of the free list, where they would be if the cache were full."""
     queue = _scheduler(llm).kv_cache_manager.block_pool.free_block_queue

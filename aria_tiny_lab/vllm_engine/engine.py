@@ -14,6 +14,7 @@ from packaging.version import Version
 from aria_tiny_lab.devices import device_for
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.models import hub
 from aria_tiny_lab.models.built_in import BUILT_IN
 from aria_tiny_lab.models.checkpoint import Checkpoint, Model
 from aria_tiny_lab.processes import capacity
@@ -47,10 +48,11 @@ def why_not(device: str | None = None) -> str | None:
 
 def llm_arguments(config: RunConfig) -> EngineArguments:
     """The lab's defaults, under the user's own."""
+    is_mistrals = bool(hub.mistral_files(config.checkpoint.folder))  # vLLM's own default then prefers those files
     arguments = {
         "tensor_parallel_size": config.tp,
         "dtype": dtype_name(config.dtype),
-        "load_format": "safetensors",
+        "load_format": "mistral" if is_mistrals else "safetensors",
         "enforce_eager": True,  # hooks and live changes do not reach a compiled graph
         "enable_prefix_caching": False,  # a cached prefix would outlive a change
         "max_model_len": config.max_tokens,

@@ -10,6 +10,7 @@ import os
 import torch
 
 from aria_tiny_lab.devices import rocm_architecture
+from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.processes.rendezvous import timeout_seconds
 from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
 from aria_tiny_lab.vllm_engine import cpu
@@ -106,3 +107,24 @@ def not_exercised(config: RunConfig, local: bool) -> list[str]:
     if config.tp > 1 and "VLLM_ROCM_USE_AITER_CUSTOM_AR" in ours:
         left_out.append("AITER's all-reduce")
     return left_out
+
+
+def other_kernels(config: RunConfig, served_in: torch.dtype) -> list[str]:
+    """Sentences on how this run may have led a GPU to other kernels than production's, which runs in `served_in`."""
+    if config.device == "cpu":
+        return []
+    sentences = []
+    if config.dtype == torch.float32:
+        advice = dtype_name(torch.bfloat16 if served_in == torch.float32 else served_in)  # vLLM serves in 16 bits
+        sentences.append(
+            "FlashAttention, FlashInfer and DeepGEMM take only 16 bits, so in float32 vLLM chooses other kernels than "
+            f"it does in production. Check with --dtype {advice} too."
+        )
+    if shrunken := config.checkpoint.shrunken:
+        changes = ", ".join(f"{name} from {real} to {small}" for name, (real, small) in shrunken.resized.items())
+        attention = f" It also cut {changes}, so attention may have had another backend." if changes else ""
+        sentences.append(
+            f"vLLM chooses kernels by size, and --tiny narrowed the matrices.{attention} "
+            "Check without --tiny to run production's kernels."
+        )
+    return sentences

@@ -18,7 +18,7 @@ from torch import Tensor
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.engine_recorder import EngineRecorder
 from aria_tiny_lab.tracing.rows import Request
-from aria_tiny_lab.vllm_engine import compat
+from aria_tiny_lab.vllm_engine import chosen, compat
 from aria_tiny_lab.vllm_engine.cpu import ledger
 
 RENDEZVOUS = "ARIA_LAB_RENDEZVOUS"  # the ranks' shared folder
@@ -35,7 +35,7 @@ class Probe:
             settings["distributed_init_method"] = f"file://{os.environ[RENDEZVOUS]}/store"
         if STORE in os.environ:
             settings["distributed_init_method"] = f"file://{os.path.abspath(os.environ[STORE])}"
-        self._model_config = vllm_config.model_config
+        self._vllm_config, self._model_config = vllm_config, vllm_config.model_config
         self._watching = ExitStack()
         super().__init__(vllm_config, **settings)  # type: ignore[call-arg]
 
@@ -97,6 +97,12 @@ class Probe:
             raise RuntimeError("Not every request passed the hooks. They need enforce_eager, which is the default.")
         kind = type(self.get_model())
         about = {"engine": "vllm", "vllm_class": f"{kind.__module__}.{kind.__name__}", "stage": self._stage}
+        about |= {
+            "attention_backends": chosen.attention_backends(self.get_model()),
+            "model_runner": chosen.model_runner(self),
+            "switched_off": chosen.switched_off(self._vllm_config),
+            "power_of_two_scales": chosen.power_of_two_scales(self.get_model(), self._recorder.blocks),
+        }
         trace = self._recorder.trace(list(requests.values()), self._model_config.dtype, **about, **ledger.entries())
         trace.provenance["versions"]["vllm"] = compat.version()
         with tempfile.TemporaryDirectory() as folder:

@@ -18,6 +18,7 @@ class Traffic:
         self.llm, self.engine, self.workload, self.first_id = llm, llm.llm_engine, workload, first_id
         self.waiting = list(range(len(workload.prompts)))
         self.answers: dict[str, RequestOutput] = {}
+        self.tokens_so_far: dict[str, int] = {}  # kept apart, since vLLM extends an answer's list in place
         self.owners: dict[int, str] = {}  # the request that held each block last
         self.inherited: dict[str, set[int]] = {}  # the blocks that each request took over from another
 
@@ -31,7 +32,7 @@ class Traffic:
             max_tokens=workload.decode_steps + 1,
             ignore_eos=True,
             detokenize=False,
-            allowed_token_ids=workload.allowed_tokens,
+            allowed_token_ids=workload.allowed_for(number),
         )
         prompt: dict[str, object] = {"prompt_token_ids": workload.prompts[number]}
         if picture := workload.pictures.get(number):
@@ -56,6 +57,14 @@ class Traffic:
                     self.inherited.setdefault(name, set()).add(block)
                 self.owners[block] = name
 
+    def _withhold_drafts(self, answers: list[RequestOutput]) -> None:
+        """From those draftless requests that got several tokens in this step, and so accepted a draft."""
+        for answer in answers:
+            name = answer.request_id
+            new_tokens = len(answer.outputs[0].token_ids) - self.tokens_so_far.get(name, 0)
+            if new_tokens > 1 and int(name) - self.first_id in self.workload.draftless:
+                compat.drop_drafts(self.llm, name)
+
     def _step(self, step: int) -> bool:
         """Returns whether any request got a token."""
         if step == self.workload.preempt_at:
@@ -66,12 +75,14 @@ class Traffic:
         answers = self.engine.step()
         if self.workload.recycles:
             self._note_blocks()
+        self._withhold_drafts(answers)
         self.answers |= {answer.request_id: answer for answer in answers}
+        self.tokens_so_far |= {answer.request_id: len(answer.outputs[0].token_ids) for answer in answers}
         return bool(answers)
 
     def _request(self, number: int) -> tuple[list[int], Request]:
         answer, reused = self.answers[self._name(number)], len(self.inherited.get(self._name(number), ()))
-        return self.workload.request(list(answer.prompt_token_ids), list(answer.outputs[0].token_ids), reused)
+        return self.workload.request(list(answer.prompt_token_ids), list(answer.outputs[0].token_ids), reused, number)
 
     def run(self) -> dict[str, tuple[list[int], Request]]:
         step = last_progress = 0

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -40,6 +42,27 @@ def test_a_missing_weight_is_never_left_random(tmp_path):
     save_file({name: t.clone() for name, t in tensors.items() if name != "model.norm.weight"}, tmp_path / "new")
     (tmp_path / "new").replace(tmp_path / "model.safetensors")
     with pytest.raises(LabError, match="missing or misshapen, such as model.norm.weight"):
+        resolve(tmp_path).load()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "beside", "message"),
+    [
+        (torch.float8_e4m3fn, {"quantization": {"quant_algo": "FP8"}}, "cannot dequantise the method 'modelopt'"),
+        (torch.float8_e4m3fn, None, "up_proj.weight is stored as F8_E4M3"),
+        (torch.int8, None, "up_proj.weight is stored as I8"),
+        (torch.bfloat16, None, "nothing applies the scale model.layers.0.mlp.up_proj.weight_scale"),
+    ],
+)
+def test_codes_are_never_taken_for_weights(tmp_path, dtype, beside, message):
+    small_model().save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    name = "model.layers.0.mlp.up_proj.weight"
+    tensors |= {name: (100 * tensors[name]).to(dtype), f"{name}_scale": torch.tensor(0.01)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    if beside:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    with pytest.raises(LabError, match=message):
         resolve(tmp_path).load()
 
 

@@ -8,7 +8,7 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.models.checkpoint import Checkpoint, model_class
 from aria_tiny_lab.models.images import image_prompt
 from aria_tiny_lab.models.prompts import own_or_random
-from aria_tiny_lab.models.shrink import parameter_count, shrink
+from aria_tiny_lab.models.shrink import Plan, parameter_count, shrink
 from aria_tiny_lab.models.tiny import random_model, tiny_checkpoint
 from aria_tiny_lab.processes.capacity import dividing_sizes
 from aria_tiny_lab.runs.check import check_in
@@ -33,7 +33,7 @@ def full_size(tmp_path, model_type, **fields):
 
 
 def shrunk(tmp_path, full, tp=2):
-    return saved(tmp_path / f"small-{tp}", shrink(full, tp)[0])
+    return saved(tmp_path / f"small-{tp}", shrink(full, Plan(tp))[0])
 
 
 @pytest.mark.parametrize("model_type", LARGE)
@@ -76,13 +76,13 @@ def test_a_short_prompt_passes_the_window(tmp_path):
 
 def test_a_setting_under_another_name_shrinks_with_it(tmp_path):
     fields = {"model_type": "ergo", "architectures": ["ErgoForCausalLM"], "local_attention_window": 512}
-    small, _ = shrink(saved(tmp_path / "full", fields), 1)
+    small, _ = shrink(saved(tmp_path / "full", fields), Plan(1))
     assert small["local_attention_window"] == small["sliding_window"] == 16
 
 
 def test_what_is_turned_off_is_named(tmp_path):
     full = full_size(tmp_path, "deepseek_v3", quantization_config={"quant_method": "fp8"})
-    fields, dropped = shrink(full, 2)
+    fields, dropped = shrink(full, Plan(2))
     assert dropped == ["multi-token prediction layers"]
     assert "quantization_config" not in fields
 

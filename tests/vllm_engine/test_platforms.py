@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import pytest
 import support
 import torch
+from transformers import AutoConfig
 
 from aria_tiny_lab import check, devices, versions
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.experiment import sweep
 from aria_tiny_lab.incidents.survey.findings import CONFIGS
+from aria_tiny_lab.models.checkpoint import resolve
+from aria_tiny_lab.models.tiny import tiny_checkpoint
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.vllm_engine import engine as vllm
 from aria_tiny_lab.vllm_engine import platforms
@@ -66,6 +69,18 @@ def given(monkeypatch, small_aria):
     monkeypatch.setattr(vllm, "new_host", Host)
     monkeypatch.setattr(vllm, "version_of", lambda name: vllm.TESTED)
     return start
+
+
+def test_on_a_gpu_the_report_says_when_float32_or_a_tiny_model_changes_the_kernels(small_aria, tmp_path):
+    AutoConfig.for_model("deepseek_v3", num_hidden_layers=4).save_pretrained(tmp_path / "full")
+    tiny, _ = tiny_checkpoint(resolve(tmp_path / "full"), 1, tmp_path)
+
+    def said(checkpoint, dtype, device="cuda"):
+        return " ".join(platforms.other_kernels(RunConfig(checkpoint, dtype, device=device), torch.float16))
+
+    assert "Check with --dtype float16" in said(small_aria, torch.float32)
+    assert "kv_lora_rank from 512 to 128" in said(tiny, torch.bfloat16)
+    assert said(small_aria, torch.bfloat16) == said(tiny, torch.float32, "cpu") == ""
 
 
 def test_cuda_gets_true_float32_and_only_the_memory_that_it_needs(box, given):

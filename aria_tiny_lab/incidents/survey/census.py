@@ -20,6 +20,7 @@ from aria_tiny_lab.incidents.survey.registry import Architecture
 from aria_tiny_lab.incidents.survey.subjects import config_folder, engine_args_for
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED
+from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.processes.run_config import RunConfig
 from aria_tiny_lab.runs.check import check_in
 from aria_tiny_lab.runs.loop import is_fallback
@@ -30,7 +31,6 @@ from aria_tiny_lab.vllm_engine.engine import LiveVllm, VllmEngine
 
 _PRELOAD = (f"{__package__}.preload",)
 
-_RANK = re.compile(r"Rank \d+ failed: ")
 _FOLDERS = re.compile(r"(?<![\w.:/])(/[\w.+-]+)+/")
 
 
@@ -65,8 +65,8 @@ def _cpu_seconds() -> float:
 
 
 def _portable(reason: str) -> str:
-    """Without the log, temporary folders, or the number of whichever rank spoke first."""
-    return _FOLDERS.sub("", _RANK.sub("", reason.partition("\n")[0]))
+    """Without this machine's folders, since results are passed on."""
+    return _FOLDERS.sub("", reason)
 
 
 def _summary(report: Report) -> Row:
@@ -109,7 +109,7 @@ def _outcome(
             options = replace(options, model=config_folder(architecture, Path(scratch), control.changes))
             return _summary(check_in(engine, options, find_trigger=False))
     except Exception as error:  # whatever one model does, the others still get their turn
-        reason = str(error) if isinstance(error, LabError) else one_line(error)
+        reason = reason_of(error) if isinstance(error, LabError) else one_line(error)
         return {"verdict": str(Verdict.INCONCLUSIVE), "reason": _portable(reason)}
 
 

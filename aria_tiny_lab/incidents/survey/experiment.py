@@ -4,7 +4,6 @@ Each cell is `check --tiny --workload single` on a committed config, with one en
 disagrees is run again with its known causes fixed, and counts as explained only if that leaves rounding noise.
 """
 
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from aria_tiny_lab.incidents.survey.findings import CONFIGS, KINDS, Finding, arc
 from aria_tiny_lab.models.checkpoint import Model, resolve
 from aria_tiny_lab.models.quiet import quiet_transformers
 from aria_tiny_lab.models.tiny import SEED, tiny_checkpoint
+from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.progress import progress
 from aria_tiny_lab.runs.loop import is_fallback, judge_workloads, load_reference, record_workloads
 from aria_tiny_lab.runs.workloads import MAX_TOKENS
@@ -44,13 +44,8 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _reason(error: LabError) -> str:
-    """Without the log's path, or the number of whichever rank spoke first."""
-    return re.sub(r"^Rank \d+ failed: ", "", str(error).partition("\n")[0])
-
-
 def _cannot_run(error: LabError) -> Row:
-    return {"verdict": CANNOT_RUN, "reason": _reason(error), "kind": CANNOT_RUN}
+    return {"verdict": CANNOT_RUN, "reason": reason_of(error), "kind": CANNOT_RUN}
 
 
 def _check(live: LiveVllm, reference: Model) -> Report:
@@ -77,7 +72,7 @@ def _with_fixes(live: LiveVllm, reference: Model, known: list[Finding]) -> Row:
         live.apply(fixes.apply_fixes, names=[finding.undo for finding in known])
         verdict = _check(live, reference).verdict
     except LabError as error:
-        return {"undone": CANNOT_RUN, "reason": _reason(error), "kind": UNEXPLAINED}
+        return {"undone": CANNOT_RUN, "reason": reason_of(error), "kind": UNEXPLAINED}
     gravest = min((finding.kind for finding in known), key=KINDS.index)
     return {"undone": str(verdict), "kind": gravest if verdict == Verdict.NOISE else UNEXPLAINED}
 

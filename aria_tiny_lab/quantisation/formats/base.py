@@ -18,7 +18,7 @@ class Unsupported(LabError):
     def __init__(self, feature: str) -> None:
         self.feature = feature
         known = "fp8, GPTQ, AWQ, and compressed-tensors in int or fp8"
-        advice = "--tiny checks its code without the quantisation."
+        advice = "--tiny can still find a fault in the rest of its code, but cannot call the model clean."
         super().__init__(f"The lab cannot dequantise {feature}. It reads {known}. {advice}")
 
 

@@ -25,6 +25,13 @@ ENVIRONMENT = {
 }
 
 
+class NoStandIn(NotImplementedError):
+    """The fault is the plugin's and not vLLM's, so a workload that meets it counts as skipped, not as crashed."""
+
+    def __init__(self, missing: str) -> None:
+        super().__init__(f"The lab's CPU plugin has no stand-in for {missing}.")
+
+
 def register() -> str | None:
     """Opt-in: only the lab's own child processes set the switch."""
     return f"{__name__}.platform.EagerCpuPlatform" if os.environ.get(SWITCH) == "1" else None

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from vllm import _custom_ops
 
-from aria_tiny_lab.vllm_engine.cpu import HOPPER, ledger, ops, quick, quick_lora, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import HOPPER, NoStandIn, ledger, ops, quick, quick_lora, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
@@ -41,7 +41,7 @@ def _module(name: str) -> Vllm:
 
 
 def _refuse(name: str, *_: object) -> NoReturn:
-    raise NotImplementedError(f"The lab's CPU plugin has no stand-in for {name}.")
+    raise NoStandIn(name)
 
 
 def _install_cuda_ops() -> None:

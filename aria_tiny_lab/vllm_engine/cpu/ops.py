@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aria_tiny_lab.vllm_engine.cpu import NoStandIn
+
 
 def _gated(activation: Callable[[Tensor], Tensor], out: Tensor, x: Tensor) -> None:
     gate, up = x.chunk(2, -1)
@@ -157,7 +159,7 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
 
 def _require_plain_cache(kv_cache_dtype: str) -> None:
     if kv_cache_dtype != "auto":
-        raise NotImplementedError("The lab's CPU plugin has no stand-in for a quantised latent cache.")
+        raise NoStandIn("a quantised latent cache")
 
 
 def concat_and_cache_mla(
@@ -225,7 +227,7 @@ def selective_scan_fwd(
 ) -> None:
     """Mamba's recurrence over each prompt. Tokens are on the last axis, and the result replaces the gate `z`."""
     if cache_indices.dim() > 1:
-        raise NotImplementedError("The lab's CPU plugin has no stand-in for a scan that caches every block's state.")
+        raise NoStandIn("a scan that caches every block's state")
     steps = delta.float() if delta_bias is None else delta.float() + delta_bias[:, None]
     if delta_softplus:
         steps = F.softplus(steps)

@@ -19,7 +19,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.platforms.interface import PlatformEnum
 
-from aria_tiny_lab.vllm_engine.cpu import ledger, quantised_ops, quick, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import NoStandIn, ledger, quantised_ops, quick, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 Product = Callable[..., Tensor | None]
@@ -132,7 +132,7 @@ class _Fp8WeightsStandIn(linear.MarlinFP8ScaledMMLinearKernel):
 def _marlin_takes_experts(layer: Vllm, group_size: int, *_: object, **__: object) -> bool:
     """It never does, so they go to Triton's kernel. That would misread groups in activation order."""
     if group_size < 0 or getattr(get_current_vllm_config().quant_config, "desc_act", False):
-        raise NotImplementedError("The lab's CPU plugin has no stand-in for packed experts without ordered groups.")
+        raise NoStandIn("packed experts without ordered groups")
     return False
 
 

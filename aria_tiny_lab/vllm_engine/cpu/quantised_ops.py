@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aria_tiny_lab.vllm_engine.cpu import NoStandIn
+
 _FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 _LEAST_FP8_SCALE = 1 / (_FP8_MAX * 512)  # vLLM's, for a token of zeros
 _INT8 = torch.iinfo(torch.int8)
@@ -17,7 +19,7 @@ _INT8 = torch.iinfo(torch.int8)
 
 def static_scaled_fp8_quant(out: Tensor, x: Tensor, scale: Tensor, group_shape: tuple[int, int] | None = None) -> None:
     if group_shape is not None and scale.numel() > 1:
-        raise NotImplementedError("The lab's CPU plugin has no stand-in for a cast with static scales in groups.")
+        raise NoStandIn("a cast with static scales in groups")
     out[: len(x)] = (x.float() / scale).clamp(-_FP8_MAX, _FP8_MAX).to(out.dtype)
 
 
