@@ -42,7 +42,7 @@ CHANGES = {
         {"range(60)": "range(1)", "range(160)": "range(3)", "range(10)": "range(7)", "randn(256, 1024)": "randn(1, 8)"},
         {"range(60)": "range(5, 25)", "range(160)": "range(400)", "32, 1024": "2, 100"},
     ],
-    10: [{"width=1024": "width=100", "lane = 3": "lane = 63"}, {"F.rms_norm(x, x.shape[-1:], weight, eps)": "x * weight"}],
+    10: [{"width=1024": "width=100", "lane = 5": "lane = 63"}, {"F.rms_norm(x, x.shape[-1:], weight, eps)": "x * weight"}],
     11: [
         {
             "= 5, 2": "= 1, 1",
