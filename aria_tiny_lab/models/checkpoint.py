@@ -106,7 +106,7 @@ class Checkpoint:
             raise LabError(f"{self.name} has weights only in Mistral's own format, which transformers cannot load.")
         if not files:
             raise LabError(f"{self.name} has no .safetensors weights. Pickled weights are never loaded: convert them.")
-        headers = {}
+        headers: dict[str, tuple[tuple[int, ...], str]] = {}
         for file in files:
             try:
                 with safe_open(file, "pt") as opened:

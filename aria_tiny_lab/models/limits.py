@@ -101,7 +101,7 @@ def _moved(model: Model, limit: Limit, factor: float) -> Iterator[None]:
     """While it is open, the model is as if it had been built with the limit at that multiple of its value."""
     other = copy.deepcopy(model.config)
     before = _numbers_in_modules(other)
-    vars(_holder(other, limit))[limit.name] = limit.times(factor)
+    _holder(other, limit).__dict__[limit.name] = limit.times(factor)
     with ExitStack() as stack:
         stack.enter_context(patch.dict(vars(_holder(model.config, limit)), {limit.name: limit.times(factor)}))
         for (path, name), value in _numbers_in_modules(other).items():

@@ -18,7 +18,7 @@ _WITHOUT_EFFECT = {
     **dict.fromkeys(("revision", "code_revision"), _ONE_REVISION),
     "optimization_level": _EAGER,
 }
-_DEFAULTS = (None, "auto", "main", 0, {})  # with one of these values, an argument asks for nothing
+_DEFAULTS: tuple[object, ...] = (None, "auto", "main", 0, {})  # with one of these, an argument asks for nothing
 _OWN_MODEL = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 
 

@@ -145,6 +145,6 @@ def with_scope(report: Report, account: dict, about: dict, trace: Trace) -> Repo
     remarks.append(f"Not exercised, so the verdict says nothing of them: {'; '.join(coverage.not_exercised)}.")
     doubts = [*unjudged.values(), *map(not_honoured, account.get("not_honoured", []))]
     report = report.preceded_by(*doubts).adding(remarks=remarks)
-    if sentence := account.get("tokenizer_fault"):  # it comes first, and any trigger was found for a later fault
-        report = replace(with_prompt_fault(report, logic_bug(TOKENIZER, sentence)), trigger=None)
+    if loss := account.get("tokenizer_fault"):  # it comes first, and any trigger was found for a later fault
+        report = replace(with_prompt_fault(report, logic_bug(TOKENIZER, loss)), trigger=None)
     return replace(report, coverage=coverage, provenance=about, workloads=[*report.workloads, *workloads])

@@ -66,7 +66,8 @@ def _speculative(material: Material) -> Workload:
     pattern = [a, a, a, b, b, b, a, b, a, b]
     undrafted = [token for token in material.tokens(2, 6) if token not in allowed]  # it decodes ahead of the drafts
     prompts = [undrafted, material.tokens(0, 4) + pattern, material.tokens(1, 9) + pattern[:-1]]
-    prompts += [[a, a, a, *undrafted], [b, b, *reversed(undrafted)]]
+    cue = undrafted[0]  # with the token sampled after it, it matches in one place only, whichever way vLLM searches
+    prompts += [[cue, a, a, a, *undrafted[1:], cue], [cue, b, b, *undrafted[1:], cue]]
     return Workload("speculative", prompts, 6, arrivals={4: LATER}, allowed_tokens=allowed, draftless={3: a, 4: b})
 
 
