@@ -74,6 +74,9 @@ def _sites_of_layer(layer: nn.Module, path: str, index: int) -> Iterator[Site]:
             yield Site(f"{index}/{Role.NORM}", name, Role.NORM)
         elif "norm" in kind:  # a wrapper around norms and attention
             yield from _sites_of_layer(child, name, index)
+        elif attribute == "attn" and hasattr(layer, "o_proj"):
+            # The layer holds attention's parts itself, as vLLM's Jamba does, so this is only the kernel.
+            yield Site(f"{index}/{Role.ATTENTION}", f"{path}.o_proj", Role.ATTENTION)
         else:
             names = kind if attribute == "mixer" else f"{attribute} {kind}"  # some models call every block a mixer
             roles = [role for role, pattern in _BLOCKS.items() if re.search(pattern, names)]

@@ -211,3 +211,17 @@ def test_block_fp8_that_is_rounded_again_to_powers_of_two_is_clean(check, tmp_pa
     assert report.table["floor"].median() < 2 * torch.finfo(getattr(torch, dtype)).eps + 1e-5
     seen = Trace.load(tmp_path / "trace").provenance["power_of_two_scales"]
     assert seen["mlp/down_proj"] == {"weights": True, "inputs": True}
+
+
+@pytest.mark.vllm
+def test_a_convolution_that_keeps_rejected_drafts_is_placed_inside_its_block(check):
+    """vllm#50272. vLLM's block returns nothing, and writes its output into an argument."""
+    report = check(CONFIGS / "lfm2", tiny=True, workloads=["speculative"])
+    assert (report.verdict, report.location) == ("logic bug", "model.layers.0.conv")
+
+
+@pytest.mark.vllm
+def test_attention_is_compared_where_the_layer_holds_its_parts_itself(check):
+    report = check(CONFIGS / "jamba", tiny=True, tp=2)
+    errors = report.table.set_index(["place", "what"])["error"]
+    assert report.verdict == CLEAN and errors["model.layers.1.self_attn", "output"] < 1e-5
