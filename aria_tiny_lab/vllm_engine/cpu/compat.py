@@ -47,6 +47,7 @@ def _refuse(name: str, *_: object) -> NoReturn:
 def _install_cuda_ops() -> None:
     compiled: Vllm = torch.ops._C
     compiled.init_cpu_memory_env = lambda nodes: None  # NUMA binding
+    compiled.greedy_argmax = lambda logits: logits.argmax(-1).view(-1)  # the first model runner's own line for a GPU
     for name in _UNUSED_ACTIVATIONS.split():
         setattr(compiled, name, functools.partial(_refuse, name))
     for name, activation in ops.ACTIVATIONS.items():
