@@ -21,7 +21,9 @@ def _prompt_in(value: Json, path: Path) -> str | Chat:
             if value.get(name):
                 raise LabError(f'{path} has "{name}", which changes the prompt. --text reads only the messages.')
         value = value.get("messages", value.get("prompt"))
-    if is_chat(value) or (isinstance(value, str) and value.strip()):
+    if isinstance(value, str) and value.strip():
+        return value
+    if is_chat(value) and all(message.get("content") is not None or message.get("tool_calls") for message in value):
         return value
     raise LabError(
         f'{path} holds no prompt. Write a chat as a list of messages with a "role" and a "content", '
@@ -32,7 +34,7 @@ def _prompt_in(value: Json, path: Path) -> str | Chat:
 def _prompts_in_json(text: str, path: Path) -> list[str | Chat]:
     values = list(json_values(text, str(path)))
     if is_chat(values):  # each line is one message
-        return [values]
+        return [_prompt_in(values, path)]
     return [_prompt_in(value, path) for value in values]
 
 

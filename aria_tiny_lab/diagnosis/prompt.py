@@ -6,7 +6,7 @@ from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any, cast
 
-from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
+from aria_tiny_lab.diagnosis.findings import Finding, doubt, logic_bug
 from aria_tiny_lab.diagnosis.report import Report
 from aria_tiny_lab.errors import LabError
 
@@ -17,6 +17,8 @@ Names = Mapping[Token, str]  # the text of ids, where it is known
 PLACE = "prompt"
 BOS_KINDS = ("doubled BOS", "added BOS", "missing BOS")
 SPECIAL = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]")  # how tokenizers spell their special tokens
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_DATE = re.compile(rf"\d\d?{_MONTH}\d{{4}}|{_MONTH}\d\d?,\d{{4}}|\d{{4}}-\d\d-\d\d")  # with no spaces
 _SHOWN = 8  # tokens, of a longer stretch
 
 
@@ -87,12 +89,23 @@ def _at_the_start(at: int, lost: list[Token], added: list[Token], first: Token, 
     return None
 
 
+def _differ_only_in_a_date(expected: Sequence[Token], got: Sequence[Token], names: Names) -> bool:
+    """Some chat templates write today's date, and the two sides may have read different clocks."""
+    texts = ["".join(str(names.get(token, token)) for token in tokens) for tokens in (expected, got)]
+    ours, theirs = (text.replace(" ", "") for text in texts)
+    return ours != theirs and _DATE.sub("a date", ours) == _DATE.sub("a date", theirs)
+
+
 def token_difference(
     expected: Sequence[Token], got: Sequence[Token], names: Names, what: str, of_a_chat: bool = False
 ) -> Finding | None:
     """None if they are the same. `what` names the prompt, as in "the text"."""
     if list(expected) == list(got):
         return None
+    if of_a_chat and _differ_only_in_a_date(expected, got, names):
+        return doubt(
+            "date", f"The tokens of {what} differ only in a date. Run both sides on one day, in one time zone."
+        )
     at, lost, added = _first_change(list(expected), list(got))
     kind = "chat template" if of_a_chat else "tokens"
     if expected and (at_the_start := _at_the_start(at, lost, added, expected[0], names)):

@@ -1,5 +1,6 @@
 """Compare sides that have to be run: the tokens that they make of a prompt, their logprobs, and what they generate."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -38,16 +39,35 @@ def open_side(name: str, letter: str, is_server: bool, model: str | None, dtype:
     return _open_model(name, dtype)
 
 
+def _lists_an_excuse(pairs: list[Pair], sides: list[Side], dtype: str | None, moe: bool) -> bool:
+    """Whether a server lists quantised weights that could explain an error.
+
+    Two servers with the same weights must agree in prefill. Their decoding is scored by a prefill, though, and
+    llama.cpp's two ways through Q4_0 weights differ by 0.4 nats.
+    """
+    sizes = {side.bits_per_weight for side in sides}
+    if not any(bits is not None and bits < _QUANTISED_BELOW for bits in sizes):
+        return False
+    if len(sizes) > 1:
+        return True
+    reference, candidate = zip(*(pair for pair in pairs if not any(reply.is_decoded for reply in pair)), strict=True)
+    return not compare_logprobs(reference, candidate, dtype, moe=moe).verdict.is_fault
+
+
 def _judge(pairs: list[Pair], sides: list[Side], dtype: str | None, quantised: bool, moe: bool) -> Report:
-    """A server that lists 16-bit weights has said its dtype. It is held to float16, the stricter one."""
+    """A server that lists the size of its weights has said whether they are quantised, or else that they have 16 bits.
+
+    Then it is held to float16, the stricter of the two 16-bit dtypes.
+    """
     reference, candidate = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     moe = moe or any(side.has_routers for side in sides)
+    quantised = quantised or _lists_an_excuse(pairs, sides, dtype, moe)
     report = compare_logprobs(reference, candidate, dtype, quantised, moe)
     for side in sides:
         bits = side.bits_per_weight
         if bits is None or bits > _WIDE_ABOVE or report.verdict == Verdict.NOISE:
             continue
-        if bits >= _QUANTISED_BELOW and dtype is None and report.verdict == Verdict.INCONCLUSIVE:
+        if bits >= _QUANTISED_BELOW and dtype is None:
             in_float16 = compare_logprobs(reference, candidate, "float16", quantised, moe)
             report = in_float16 if in_float16.verdict == Verdict.NOISE else report
         report = report.adding(remarks=[f"{side.name} lists weights of {bits:.1f} bits each."])
@@ -96,8 +116,11 @@ def _generate(
         if isinstance(prompt, str):
             generation.continue_text(prompt if prompts_agree else "", tokens, f"the reply to {what}")
         elif prompts_agree:
-            generation.answer_chat(prompt, tokens if what in check.same else [], f"the reply to {what}")
-    generation.call_a_tool()
+            generation.answer_chat(prompt, tokens, f"the reply to {what}", is_checked=what in check.same)
+    with suppress(
+        LabError
+    ):  # a slow server may time out on this longest reply, and the report says it was not compared
+        generation.call_a_tool()
     return generation
 
 

@@ -51,7 +51,7 @@ class ScoredModel:
             encode(self.checkpoint, prompt, "text")  # so a text that is too long is refused before anything runs
         try:
             ids: list[Token] = list(tokens_of(tokenizer, prompt))
-        except TemplateError:  # as when it has no system role
+        except (TemplateError, TypeError):  # as when it has no system role, or takes no content in parts
             return None
         return Tokenised(len(ids), ids, self.names_of(set(ids)))
 
@@ -136,6 +136,13 @@ class ScoredModel:
         tokenizer = self.checkpoint.tokenizer
         ids = tokenizer(token, add_special_tokens=False)["input_ids"] if tokenizer else []
         return ids[0] if len(ids) == 1 else UNKNOWN
+
+    def ids_of_pieces(self, prompt: list[int], pieces: list[str]) -> list[int]:
+        """A piece that is tokenised alone may become another token, so the ids must spell the pieces again."""
+        ids = list(map(self._id_of, pieces))
+        if UNKNOWN in ids:
+            return []
+        return ids if self._decoded(prompt + ids)[-1] == self._decoded(prompt)[-1] + "".join(pieces) else []
 
     def ids_of(self, saved: Reply) -> list[int]:
         """All of a saved reply's tokens, from its prompt's first."""

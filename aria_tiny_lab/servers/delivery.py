@@ -14,12 +14,14 @@ from aria_tiny_lab.servers import sampler
 from aria_tiny_lab.servers.answers import UNSTATED, Answer
 from aria_tiny_lab.servers.pairing import first_difference
 from aria_tiny_lab.servers.replies import Reply
+from aria_tiny_lab.servers.spelling import PART_OF_A_CHARACTER
 from aria_tiny_lab.servers.thresholds import CONFIDENT_LEAD
 
 TEXT, PARSER = "text", "parser"
 _SHOWN = 30  # characters on each side of a difference
-# What a token's own text does not show reliably: special tokens, spaces, and parts of a character.
-_UNRELIABLE = re.compile(rf"{SPECIAL.pattern}|\\x[0-9a-f]{{2}}|[^!-~]")
+# What a token's own text does not show reliably: special tokens, line endings, and parts of a character.
+_UNRELIABLE = re.compile(rf"{SPECIAL.pattern}|\\x[0-9a-f]{{2}}|[^ -~]")
+_WORD_AFTER_A_SPACE = re.compile(r"\w \w")
 
 
 def contrast(expected: str, got: str) -> str:
@@ -36,6 +38,8 @@ def wrong_stop(sentence: str) -> Finding:
 def _text_of(answer: Answer) -> str:
     """Parsers differ in how much of the white space around reasoning and tool calls they keep."""
     text = answer.text or ""
+    if answer.finish_reason == "length":  # which may cut a character in two
+        text = text.removesuffix(PART_OF_A_CHARACTER)
     if answer.reasoning:
         text = text.lstrip("\n")
     return text.rstrip() if answer.tool_calls else text
@@ -99,12 +103,15 @@ def _one_stops_sooner(a: Reply, b: Reply, what: str) -> Iterator[Finding]:
 
 
 def is_spelt_by_its_tokens(reply: Reply) -> bool:
-    """Whether the text has the visible ASCII characters of the tokens, in order. A stop string may be cut off."""
+    """Whether the text has what the tokens' own texts show reliably, in order. A stop string may be cut off."""
     assert reply.answer
-    spelt = _UNRELIABLE.sub("", "".join(reply.pieces))
-    delivered = _UNRELIABLE.sub("", reply.answer.text or "")
+    texts = ["".join(reply.pieces), reply.answer.text or "", reply.answer.reasoning]
+    spelt, delivered, reasoning = (_UNRELIABLE.sub("", text).strip() for text in texts)
+    if not _WORD_AFTER_A_SPACE.search(texts[0]) or not all(piece.isascii() and piece for piece in reply.pieces[:-1]):
+        # SentencePiece drops the space of a token that is decoded alone, and a part of a character may lose its own.
+        spelt, delivered, reasoning = (text.replace(" ", "") for text in (spelt, delivered, reasoning))
     if reply.answer.reasoning:  # the tokens also hold the markers that part it from the text
-        return _UNRELIABLE.sub("", reply.answer.reasoning) in spelt and delivered in spelt
+        return reasoning in spelt and delivered in spelt
     return delivered == spelt or (reply.answer.finish_reason == "stop" and spelt.startswith(delivered))
 
 

@@ -169,6 +169,8 @@ class Evidence:
             return self.large
         half_the_height = self.column("assumed_step") * 2**6  # the assumed step is 2**-7 of the logits' height
         is_too_far = self.errors > np.minimum(GROSS, half_the_height)
+        # A short list cannot show that all the logits moved, so there no single one may move that far either.
+        is_too_far |= (self.column("entries") < ENOUGH_ENTRIES) & (self.column("largest_error") > GROSS)
         lies_together = self.stretch.chosen & (self.stretch.chance < UNLIKELY)
         return self.large & (is_too_far | lies_together | self.column("is_rescaled"))
 

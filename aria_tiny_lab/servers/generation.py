@@ -9,9 +9,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from aria_tiny_lab.diagnosis.findings import Finding
+from aria_tiny_lab.diagnosis.findings import Finding, doubt
 from aria_tiny_lab.diagnosis.prompt import Chat
 from aria_tiny_lab.servers import delivery, readback, sampler
+from aria_tiny_lab.servers.answers import UNSTATED
 from aria_tiny_lab.servers.documents import Json
 from aria_tiny_lab.servers.live import Pair, word_prefixes
 from aria_tiny_lab.servers.replies import UNKNOWN, Reply, Token
@@ -54,15 +55,21 @@ class Generation:
     def _keep(self, generated: Reply, scored: Reply) -> None:
         self.pairs.append(self._in_order(replace(generated, is_decoded=True), scored))
 
+    def _new_ids(self, prompt: list[int], reply: Reply) -> list[int]:
+        """The ids of the reply's first tokens, as far as they are known. None are, without the prompt's."""
+        if not prompt:
+            return []
+        if reply.is_by_id:  # llama.cpp lists only the last of a character's tokens
+            return _ids(reply.tokens[: min(reply.merged, default=len(reply.tokens))])
+        return self.other.ids_of_pieces(prompt, reply.pieces)
+
     def _score_by_id(self, prompt: list[int], reply: Reply) -> bool:
-        """False if a side does not work with ids. llama.cpp lists only the last of a character's tokens."""
-        count = min(reply.merged, default=len(reply.tokens))
-        if not (reply.is_by_id and count):
-            return False
-        scored = self.other.score(prompt + _ids(reply.tokens[: count - 1]), start=len(prompt))
+        """False if a side does not work with ids."""
+        new = self._new_ids(prompt, reply)
+        scored = self.other.score(prompt + new[:-1], start=len(prompt)) if new else None
         if scored is None:
             return False
-        known = min(count, len(scored.tokens) - len(prompt))  # some servers score nothing after the prompt
+        known = min(len(new), len(scored.tokens) - len(prompt))  # some servers score nothing after the prompt
         after_the_prompt = list(range(len(prompt), len(prompt) + known))
         self._keep(_for_scoring(reply, list(range(known))), _for_scoring(scored, after_the_prompt))
         return True
@@ -98,8 +105,10 @@ class Generation:
             yield sampler.wrong_token(reply, worse[0], what)
         if isinstance(self.other, Server):
             yield from self._against_a_server(reply, self.other.generate(prompt, NEW_TOKENS), what)
-        is_whole = bool(ids) and reply.is_by_id and not reply.merged
-        if is_whole and (read := self.other.read_back(ids, _ids(reply.tokens))):
+        if reply.answer and reply.answer.finish_reason not in ("stop", "length", UNSTATED):
+            yield doubt("not compared", f"The finish reason of {what} is {reply.answer.finish_reason!r}.")
+        new = self._new_ids(ids, reply)
+        if len(new) == len(reply.tokens) and (read := self.other.read_back(ids, new)):
             yield from readback.judge_live(reply, read, what)
         elif reply.spells_its_tokens and not delivery.is_spelt_by_its_tokens(reply):
             yield delivery.misspelt(reply, "".join(reply.pieces), what)
@@ -114,13 +123,16 @@ class Generation:
         prefixes = word_prefixes(text)
         opening = prefixes[max(len(prefixes) - NEW_TOKENS, len(prefixes) // 2)] if prefixes else ""
         if opening and (reply := self.server.generate(opening, NEW_TOKENS)):
-            self._score_by_words(opening, reply)
-            self.findings += self._judge_answer(opening, [], reply, what)
+            tokenised = self.other.tokenise(opening)
+            ids = tokenised.ids if tokenised and reply.prompt_length in (None, tokenised.length) else []
+            if not self._score_by_id(ids, reply):
+                self._score_by_words(opening, reply)
+            self.findings += self._judge_answer(opening, ids, reply, what)
 
-    def answer_chat(self, chat: Chat, ids: list[int], what: str) -> None:
-        """`ids` are the tokens that both sides make of the chat. They are empty if that is not known."""
+    def answer_chat(self, chat: Chat, ids: list[int], what: str, is_checked: bool) -> None:
+        """`ids` are one side's tokens of the chat. The reply is scored only if the other's are known to match."""
         if reply := self.server.generate(chat, NEW_TOKENS):
-            if ids:
+            if is_checked:
                 self._score_by_id(ids, reply)
             self.findings += self._judge_answer(chat, ids, reply, what)
 

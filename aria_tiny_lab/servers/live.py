@@ -54,7 +54,9 @@ class PromptCheck:
         is_comparable = all(sides) and {type(token) for tokens in sides for token in tokens} in ({int}, {str})
         can_differ = bool(expected.ids and got.ids) or expected.length != got.length
         cause = token_difference(sides[0], sides[1], names, what, is_chat(prompt)) if is_comparable else None
-        if cause and can_differ:
+        if cause and not cause.is_fault:
+            self.doubts.append(str(cause.sentence))
+        elif cause and can_differ:
             self.faults.append(cause)
         elif doubt := length_doubt(expected.length, got.length, what):
             self.doubts.append(doubt)

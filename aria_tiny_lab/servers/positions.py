@@ -28,7 +28,7 @@ class Position:
     sure: bool  # false where a list may have lost a token
     entries: int  # how many tokens were compared
     error: float  # the rms error of the listed tokens
-    largest_error: float  # of any one of them
+    largest_error: float  # of any one of them, as a logprob or as a logit
     scatter: float  # the standard deviation of the errors, measured so that a few wrong entries cannot raise it
     outlier: float  # how far the most unusual token's error is from the median error
     outlier_token: Token
@@ -140,7 +140,7 @@ def measure(
         sure,
         entries=len(errors),
         error=math.hypot(*errors.values()) / math.sqrt(len(errors)),
-        largest_error=max(map(abs, errors.values())),
+        largest_error=max(*map(abs, errors.values()), deviations[outlier_token]),
         scatter=median(deviations.values()) / MEDIAN_DEVIATION,
         outlier=deviations[outlier_token],
         outlier_token=outlier_token,

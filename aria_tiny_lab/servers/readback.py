@@ -3,25 +3,30 @@
 from collections.abc import Iterator
 
 from aria_tiny_lab.diagnosis.findings import Finding, doubt
+from aria_tiny_lab.diagnosis.prompt import SPECIAL
 from aria_tiny_lab.servers import sampler
 from aria_tiny_lab.servers.answers import Answer
 from aria_tiny_lab.servers.delivery import misspelt, wrong_stop
 from aria_tiny_lab.servers.replies import Reply
 from aria_tiny_lab.servers.side import Readback
+from aria_tiny_lab.servers.spelling import PART_OF_A_CHARACTER
 
-_PART_OF_A_CHARACTER = "\ufffd"
+_CHANNELS = ("analysis", "assistant", "final")  # gpt-oss writes these words between its markers
+
+
+def _without_markup(text: str) -> str:
+    """A parser takes out the markers around the reasoning, and the white space beside them."""
+    parts = [part.strip() for part in SPECIAL.split(text)]
+    return "".join(part for part in parts if part not in _CHANNELS)
 
 
 def _is_a_spelling(answer: Answer, spelt: str, may_be_cut: bool) -> bool:
     """A server holds back a character that is not complete yet, and cuts off a stop string."""
     text = answer.text or ""
-    may_be_cut = may_be_cut or spelt.endswith(_PART_OF_A_CHARACTER)
-    if answer.reasoning:  # the tokens also hold the markers that part it from the text
-        _, found, rest = spelt.partition(answer.reasoning.strip())
-        text, rest = text.strip(), rest.strip()
-        has_the_text = rest.endswith(text) and (bool(text) or len(rest.split()) <= 1)
-        return bool(found) and (has_the_text or (may_be_cut and text in rest))
-    text, spelt = (each.replace(_PART_OF_A_CHARACTER, "") for each in (text, spelt))
+    may_be_cut = may_be_cut or spelt.endswith(PART_OF_A_CHARACTER)
+    if answer.reasoning or SPECIAL.match(spelt):
+        text, spelt = _without_markup(answer.reasoning) + _without_markup(text), _without_markup(spelt)
+    text, spelt = (each.replace(PART_OF_A_CHARACTER, "") for each in (text, spelt))
     return text == spelt or (may_be_cut and spelt.startswith(text))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from aria_tiny_lab.diagnosis.findings import Gravity, doubt, precision_defect
 from aria_tiny_lab.servers.evidence import Blame, Evidence
 from aria_tiny_lab.servers.positions import Alignment
-from aria_tiny_lab.servers.thresholds import FLOAT32_STEP
+from aria_tiny_lab.servers.thresholds import ENOUGH_POSITIONS, FLOAT32_STEP, SUSPECT
 
 _BFLOAT16_ROUNDOFF = 2**-8  # logits near zero have a fine grid, and are no less noisy for that
 _FLOAT16_STEP = 1 / 8  # of bfloat16's, since it has three more bits
@@ -28,8 +28,10 @@ class Steps(NamedTuple):
 def steps_of(alignment: Alignment, dtype: str | None) -> Steps:
     positions = alignment.positions
     grid = float(np.quantile([each.grid for each in positions], 0.5, method="lower"))
-    least = float(np.median([each.spread for each in positions])) * _BFLOAT16_ROUNDOFF
     assumed = float(np.median([each.assumed_step for each in positions]))
+    least = float(np.median([each.spread for each in positions])) * _BFLOAT16_ROUNDOFF
+    if alignment.dtype:  # arrays show the logits' whole height, and their assumed step is twice its roundoff
+        least = max(least, assumed / 2)
     step = max(grid, least) if grid else assumed
     if dtype == "float32" or not (dtype or grid):
         return Steps(FLOAT32_STEP, max(step, FLOAT32_STEP), shows_lost_bits=bool(grid))
@@ -42,8 +44,15 @@ def steps_of(alignment: Alignment, dtype: str | None) -> Steps:
 
 
 def _proves_float32(evidence: Evidence) -> bool:
-    """A 16-bit model disturbs every position. So float32 arrays that agree closely anywhere are from a float32 run."""
-    return evidence.alignment.dtype == "float32" and bool((evidence.column("scatter") <= FLOAT32_STEP).any())
+    """A 16-bit model disturbs every position, so close agreement in one part shows that the whole run is float32.
+
+    Float32 arrays need only one such position. Replies need most of their prefill, and it must not be identical, as
+    that of two equal 16-bit servers is.
+    """
+    if evidence.alignment.dtype == "float32":
+        return bool((evidence.column("scatter") <= FLOAT32_STEP).any())
+    in_prefill = evidence.errors[~evidence.column("is_decoded") & (evidence.column("entries") > 1)]
+    return len(in_prefill) >= ENOUGH_POSITIONS and bool(0 < np.median(in_prefill) <= FLOAT32_STEP / SUSPECT)
 
 
 def _beyond_its_dtype(blame: Blame, evidence: Evidence, steps: Steps, dtype: str | None) -> Blame:

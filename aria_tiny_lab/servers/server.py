@@ -57,6 +57,9 @@ class Server:
     def random_ids(self, rows: int) -> list[list[int]]:
         return []
 
+    def ids_of_pieces(self, prompt: list[int], pieces: list[str]) -> list[int]:
+        return []
+
     def read_back(self, prompt: list[int], generated: list[int]) -> Readback | None:
         return None
 

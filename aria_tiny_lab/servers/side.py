@@ -46,6 +46,9 @@ class Side(Protocol):
     def score(self, prompt: str | list[int], start: int = 1) -> Reply | None:
         """The logprobs at each position, or at least from `start` on. None if it cannot score a prompt of that kind."""
 
+    def ids_of_pieces(self, prompt: list[int], pieces: list[str]) -> list[int]:
+        """The ids of generated tokens that are known only by their text. Empty if it cannot tell them all."""
+
     def read_back(self, prompt: list[int], generated: list[int]) -> Readback | None:
         """None from a server."""
 

@@ -9,7 +9,7 @@ from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.servers.replies import UNKNOWN, Known, Reply, Token
 
 _WHITE_SPACE = str.maketrans("Ġ▁Ċĉ", "  \n\t")  # as byte-level BPE and SentencePiece write it in a vocabulary
-_PART_OF_A_CHARACTER = "\ufffd"
+PART_OF_A_CHARACTER = "\ufffd"
 _ESCAPED_BYTES = ("\\x8", "\\x9", "\\xa", "\\xb", "\\xc", "\\xd", "\\xe", "\\xf")
 _SPACES_FOR_A_HABIT = 5  # tokens with a leading space on one side, before their absence on the other means anything
 
@@ -66,9 +66,9 @@ def _name_the_nameless(reply: Reply, other: Reply) -> None:
         names: dict[Token, Token] = {}
         if specials and "" not in others:
             names[""] = max(specials, key=others.__getitem__)
-        if any(token == "" or _PART_OF_A_CHARACTER in str(token) for token in others):
+        if any(token == "" or PART_OF_A_CHARACTER in str(token) for token in others):
             parts = [token for token in known if any(escape in str(token) for escape in _ESCAPED_BYTES)]
-            names |= {token: _PART_OF_A_CHARACTER for token in parts if token not in others}
+            names |= {token: PART_OF_A_CHARACTER for token in parts if token not in others}
         reply.logprobs[position] = {names.get(token, token): logprob for token, logprob in known.items()}
         reply.tokens[position] = names.get(reply.tokens[position], reply.tokens[position])
 

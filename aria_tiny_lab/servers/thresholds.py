@@ -9,29 +9,30 @@ random models of `benchmarks/subjects.py`. `benchmarks/outputs.py` measures both
 import math
 
 # The typical position's error, in steps: inconclusive above the first, and a fault above the second.
-# Trained models reach 0.8. Tiny MoEs reach 3.6, when an early router flip disturbs the rest of their one sequence.
+# Trained models reach 0.8. Tiny MoEs reach 2.6, when an early router flip disturbs the rest of their one sequence.
 NOISE, FAULT = 2, 4
 # One entry's error, in floors: inconclusive above the first, and a fault above the second.
-# The best 20 tokens of dense trained models reach 4.2. Over a whole vocabulary, the worst token reaches 8.4.
+# The best 20 tokens of dense trained models reach 4.2. Over a whole vocabulary, the worst token reaches 11.7.
 SUSPECT, LARGE = 8, 16
 # In nats. A likely token of a trained model moves by up to 1.2 (GPT-2), and a flip in a tiny MoE by 1.6 (rms).
 GROSS = 2
 # What stands in for a step in float32, in nats. Two attention kernels differ by up to 0.00005 in trained models.
 FLOAT32_STEP = 5e-4
 # A first choice is confident if it has this probability, and leads by this many nats. Rounding overturns leads of up to
-# 1 nat in GPT-2. Flips overturn larger ones in tiny MoEs, whose logits are so flat that no token has 10%.
+# 1.1 nats in GPT-2. Flips overturn larger ones in tiny MoEs, whose logits are so flat that no token has 10%.
 CONFIDENT_PROBABILITY, CONFIDENT_LEAD = 0.1, math.log(3)
 # Fewer positions than this have no typical error: a tiny MoE's flip and its wake can fill half of them.
 ENOUGH_POSITIONS = 8
 # Fewer entries than this have no shape. In tiny Mixtral's flips, one of 5 is 17 scatters out, and one of 20 only 5.
 ENOUGH_ENTRIES = 10
 # Shares of the positions that router flips may spoil: inconclusive above the first, and a fault above the second.
-# Tiny Mixtral has up to 2%, Granite has none, and the worst single sequence of a tiny MoE has 25%.
+# Tiny Mixtral has up to 4%, and the worst single sequence of a tiny MoE has 25%.
 SOME_FLIPS, MANY_FLIPS = 0.12, 0.25
 # The rate of flips that is assumed, however few the rest of a run shows. Tiny MoEs have 2 to 5%.
 LEAST_FLIP_RATE = 0.03
-# Chances. Flips that lie together less probably than the first are inconclusive, and than the second a fault.
-UNLIKELY, IMPOSSIBLE = 1e-2, 1e-7
+# Chances. Flips that lie together less probably than the first are inconclusive, and than the second a fault, which
+# none of 940 tiny models gets. A worse token is a fault under the first, which none of 1,800 sampled pairs gets.
+UNLIKELY, IMPOSSIBLE = 1e-3, 1e-7
 # The share of an error's energy that makes it a change of scale. A random error over 10 entries has 11% on average.
 ALONG_THE_LOGITS = 0.97
 # Quantised weights cannot excuse a typical error above this many nats, if under this share of first choices agree.

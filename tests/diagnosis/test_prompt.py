@@ -138,6 +138,7 @@ def test_json_files_give_their_prompts(tmp_path, name, values, prompts):
         ("empty.txt", "", "is empty"),
         ("blank.jsonl", " \r\n", "is empty"),
         ("none.json", '{"messages": []}', "holds no prompt"),
+        ("mute.jsonl", '{"role": "user"}', "holds no prompt"),
         ("tools.json", json.dumps({"messages": CHAT, "tools": [{}]}), 'has "tools"'),
         ("chat.txt", json.dumps(CHAT), "Give it the suffix .json"),
     ],
@@ -146,3 +147,17 @@ def test_a_file_with_no_clear_prompt_is_refused_with_the_cause(tmp_path, name, c
     (tmp_path / name).write_text(content)
     with pytest.raises(LabError, match=message):
         read_prompts([tmp_path / name])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_fault"),
+    [
+        ("Date: 31 Dec 2026", "Date: 01 Jan 2027", False),
+        ("It is December 31, 2026.", "It is January 1, 2027.", False),
+        ("2026-12-31", "2027-01-01", False),
+        ("Date: 31 Dec 2026", "Date: ", True),
+        ("Date: 31 Dec 2026", "Date:  31 Dec 2026", True),
+    ],
+)
+def test_a_templates_date_alone_is_no_fault(ours, theirs, is_fault):
+    assert token_difference(list(ours), list(theirs), {}, "a chat", True).is_fault == is_fault

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from aria_tiny_lab.servers import readback, replies
 from aria_tiny_lab.servers.logprobs import compare_logprobs
+from aria_tiny_lab.servers.side import Readback
 
 WORDS = ["The", " sky", " is", " blue", " in", " 日本", ",", " and", " so", " is", " the", " sea"]
 RIVALS = [" cat", " dog", " red", " hot"]
@@ -76,7 +78,7 @@ STOPPED = chat(WORDS[:9], "stop")
     ("reference", "candidate", "place", "kind"),
     [
         (chat(), taking(4, -1), "sampler", "wrong token"),
-        (chat(), taking(3, 2), "sampler", "wrong token"),
+        (chat(), taking(4, 9), "sampler", "wrong token"),
         (chat(), chat(content="!!!!"), "text", "text"),
         (chat(), chat(content=None), "text", "text"),
         (chat(), chat(content="".join(WORDS).replace("日本", "\ufffd")), "text", "text"),
@@ -154,3 +156,23 @@ def test_two_sampled_replies_are_no_fault(seed, temperature):
             weights = [math.exp(listed["logprob"] / temperature) for listed in each["top_logprobs"]]
             sides[side] = taking(draw.choices(range(5), weights)[0], position, sides[side])
     assert not compare_logprobs(*sides).verdict.is_fault
+
+
+@pytest.mark.parametrize(
+    ("spelt", "message", "is_right"),
+    [
+        ("<think>\nHm.\n</think>\n\nParis", {"reasoning": "\nHm.\n", "content": "\n\nParis"}, True),
+        ("<think>\n\n</think>\n\nParis", {"reasoning": "\n\n", "content": "Paris"}, True),
+        ("<think>\n\n</think>\n\nParis", {"content": "Paris"}, True),
+        ("Hm, so", {"reasoning": "Hm, so", "content": None}, True),
+        ("<|channel|>analysis<|message|>Hm.", {"reasoning": "Hm.", "content": None}, True),
+        ("日本 \ufffd", {"content": "日本"}, True),
+        ("<think>Hm.</think>Paris", {"reasoning": "Hm.", "content": None}, False),
+        ("<think>Hm.</think>Paris", {"content": "Paris"}, False),
+        ("日本語", {"content": "日\ufffd語"}, False),
+    ],
+)
+def test_a_models_tokenizer_knows_what_a_parser_may_take_out(spelt, message, is_right):
+    (reply,) = replies.parse(chat(**message), "The reply")
+    findings = list(readback.judge_live(reply, Readback([spelt], [], None, False), "the reply"))
+    assert [finding.place for finding in findings] == ([] if is_right else ["text"])

@@ -235,7 +235,7 @@ def claim_to_have_stopped(engine):
 
 
 def stop_at_a_word(engine):
-    ids = tokens_of(engine.tokenizer, TEXT)[:7]
+    ids = tokens_of(engine.tokenizer, TEXT)[: 7 if engine.habit == "vLLM" else 8]
     engine.eos = int(Engine(engine.model, "vLLM").generate(ids, 4)[0][-1]["token"].removeprefix("token_id:"))
 
 
@@ -249,10 +249,11 @@ def stop_at_a_word(engine):
         (stop_at_a_word, "text", "stop"),
     ],
 )
-def test_what_a_server_delivers_is_judged_against_a_model_or_a_server(folder, serve, plant, place, kind):
-    url, engine = serve("vLLM")
+@pytest.mark.parametrize("habit", ["vLLM", "gateway"])
+def test_what_a_server_delivers_is_judged_against_a_model_or_a_server(folder, serve, habit, plant, place, kind):
+    url, engine = serve(habit)
     plant(engine)
-    for reference in (folder, serve("vLLM")[0]):
+    for reference in (folder, serve("vLLM")[0]) if habit == "vLLM" else [folder]:
         report = compare(reference, url, TEXT)
         assert report.verdict == "logic bug" and (place, kind) in [(each.place, each.kind) for each in report.findings]
 

@@ -34,6 +34,7 @@ def test_float16_is_clean_at_every_position(float16, tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert (status, found["verdict"]) == (0, "rounding noise"), found["notes"]
     assert found["coverage"]["comparisons"] >= 200
+    assert found["coverage"]["decoded_tokens"] >= 8
     assert not found["coverage"]["dropped"] and not found["coverage"]["not_exercised"]
 
 
@@ -59,9 +60,9 @@ def test_a_wrong_rope_base_is_a_logic_bug():
     assert report.verdict == "logic bug" and report.location != "prompt", report
 
 
-def test_sound_q4_0_is_no_fault_once_it_is_declared():
+def test_sound_q4_0_is_no_fault_since_the_server_lists_the_size_of_its_weights():
     with llama_server(smollm2_gguf("Q4_0")) as url:
-        report = compare(DONOR, url, SHORT, quantised=True)
+        report = compare(DONOR, url, SHORT)
     assert report.verdict == "inconclusive" and "To settle it" in str(report), report
 
 
