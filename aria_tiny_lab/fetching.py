@@ -6,6 +6,7 @@ folder holds a list of its files, and one that no longer agrees with its list is
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from aria_tiny_lab.models.cache import cached
 _CONTENTS = ".contents.json"
 _WRONG_HASH = "DO NOT MATCH THE HASHES"
 _FULL_DISK = "No space left on device"
+_NOT_FOUND = "No matching distribution"  # which is also how a lost connection ends
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # a notebook's kernel asks every program for coloured text
 
 
 def _why_pip_failed(errors: str) -> str:
@@ -28,7 +31,8 @@ def _why_pip_failed(errors: str) -> str:
         return "the download does not have the hash that is pinned, so it was thrown away"
     if _FULL_DISK in errors:
         return "the disk is full. Make room, or set ARIA_LAB_CACHE to a folder on another disk"
-    return one_line(errors.strip().rpartition("\n")[2], 200)
+    last_line = one_line(_COLOUR.sub("", errors).strip().rpartition("\n")[2].removeprefix("ERROR: "), 200)
+    return f"{last_line}. Check the network, and pip's index settings" if _NOT_FOUND in last_line else last_line
 
 
 def pip(*arguments: str, show: bool = False, environment: dict[str, str] | None = None) -> str:

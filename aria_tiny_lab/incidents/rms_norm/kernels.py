@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -230,8 +231,8 @@ def interpreted_or_emulated(width: int = PUBLISHED_WIDTH) -> Kernel:
     try:
         return interpreted_aiter(width)
     except LabError as error:
-        emulation = get_kernel("truncate")
-        return replace(emulation, about=f"{emulation.about}. It stands in for aiter-gfx942. {error}".rstrip("."))
+        about = f"an emulation of AITER on an MI300, which stands in for aiter-gfx942. {error}"
+        return replace(get_kernel("truncate"), about=about.rstrip(".").replace(str(Path.home()), "~"))
 
 
 def default_kernel(width: int = PUBLISHED_WIDTH) -> Kernel:

@@ -28,6 +28,7 @@ echo compiled > "$out"
 @pytest.fixture
 def offline(tmp_path, monkeypatch):
     """An empty cache, and an index that holds only what a test puts in its folder."""
+    monkeypatch.setenv("FORCE_COLOR", "1")  # as in a notebook
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
     monkeypatch.setenv("ARIA_LAB_CACHE", str(tmp_path / "cache"))
@@ -74,7 +75,7 @@ def test_each_failure_gets_one_line_and_leaves_nothing_in_the_cache(wheel, offli
 
     good = wheel.read_bytes()
     wheel.unlink()
-    assert fails("No matching distribution found for ziglang") == []
+    assert fails("No matching distribution found for ziglang==0.17.0. Check the network") == []
     wheel.write_bytes(good.replace(b"compiled", b"tampered"))
     assert fails("does not have the hash that is pinned") == []
     wheel.write_bytes(good)
