@@ -11,9 +11,7 @@ from torch import Tensor
 
 from aria_tiny_lab.diagnosis.inside import attention_output
 from aria_tiny_lab.diagnosis.point import Point
-from aria_tiny_lab.diagnosis.replay import Pass, replay_until
-from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.diagnosis.replay import Pass, Replay
 
 _FUNCTION = "eager_attention_forward"
 _LOG_FACTORS = (-4.0, 4.0)  # a scale is searched for from 1/55 to 55 times the right one
@@ -55,9 +53,9 @@ class Attention:
         return math.exp(min(misfits, key=misfits.__getitem__))
 
 
-def attention_at(reference: Model, trace: Trace, point: Point) -> Attention | None:
+def attention_at(replay: Replay, point: Point) -> Attention | None:
     """None unless the point is the output of an attention that goes through transformers' usual function."""
-    module = dict(reference.named_modules()).get(point.place)
+    module = dict(replay.reference.named_modules()).get(point.place)
     source = sys.modules[type(module).__module__]
     if module is None or not hasattr(source, _FUNCTION) or "attention" not in type(module).__name__.lower():
         return None
@@ -69,12 +67,12 @@ def attention_at(reference: Model, trace: Trace, point: Point) -> Attention | No
         return function(caller, *tensors, **options)
 
     with patch.object(source, _FUNCTION, keep_call):
-        replay_until(reference, trace, Pass.EXACT, point)
+        replay.until(Pass.EXACT, point)
     if len(calls) != 1:
         return None
     attention = Attention(function, module, *calls[0], point.candidate)
     shape = attention.with_scale(1).shape
-    candidate = point.candidate if point.forced else attention_output(trace, point, shape[-1])
+    candidate = point.candidate if point.forced else attention_output(replay.trace, point, shape[-1])
     if candidate is None or candidate.shape != shape:
         return None
     attention.candidate = candidate.to(point.candidate.device)

@@ -1,10 +1,11 @@
-"""One point's error beside its noise floor, and the tests that say whether rounding can account for it.
+"""One point's error beside its noise floor, and the tests that say whether the run's own dtype can account for it.
 
-The candidate and the baseline, a sound run in the same dtype, are both measured against the exact run. Errors are
-relative and taken token by token, so that one token with huge activations cannot hide the rest.
+The candidate and the baseline, a sound run in the same dtype, are both measured against the exact run. The error is
+held to the floor at every scale: in the whole run, in each stretch of tokens, in each token, and in each single entry.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,41 +14,22 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from aria_tiny_lab.diagnosis import stretches
+from aria_tiny_lab.diagnosis import entries, stretches
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.point import Point
+from aria_tiny_lab.diagnosis.point import Choice, Point
 
 NOISE, DOUBTFUL, FAULT = "noise", "doubtful", "fault"
 
 
 def rms(values: Tensor) -> float:
-    return values.double().square().mean().sqrt().item()
+    return vector_norm(values, dtype=torch.float64).item() / math.sqrt(values.numel() or math.nan)
 
 
-def _margins(point: Point, baseline_scores: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
-    """For each token: whether rounding could have changed a top-k choice, and the closest margin over its score."""
-    tied = torch.zeros(point.reference.shape[:2], dtype=torch.bool, device=point.reference.device)
-    closest = torch.full_like(tied, math.inf, dtype=torch.float32)
-    for serial, scores, k in point.choices:
-        baseline = baseline_scores.get(serial)
-        if baseline is None or baseline.shape != scores.shape or scores.shape[:2] != tied.shape:
-            continue
-        top = scores.topk(k + 1).values
-        margin = top[..., -2] - top[..., -1]
-        size = top.nan_to_num(0, 0, 0).abs().amax(-1)
-        noise = (baseline - scores).nan_to_num(0).abs().amax(-1)
-        noise = noise.clamp_min(noise.median()).maximum(t.LEAST_EPS * size)
-        tied |= margin <= t.TIED * noise
-        closest = closest.minimum((margin / size).float())
-    return tied, closest
-
-
-def _could_be_a_flip(point: Point) -> Tensor:
-    """For each token: whether its error is finite, and small enough to come from other experts."""
-    width = min(point.reference.shape[-1], point.candidate.shape[-1])
-    reference, candidate = point.reference[..., :width].float(), point.candidate[..., :width].float()
-    size = vector_norm(reference, dim=-1)
-    return vector_norm(candidate - reference, dim=-1) <= t.BEYOND_A_FLIP * size.clamp_min(size.median() + 1e-15)
+def _beyond_a_tie(choice: Choice, baseline_scores: Tensor) -> Tensor:
+    """For each token: whether it passed over an option by more than the scores' own noise can explain."""
+    noise = (baseline_scores - choice.scores).nan_to_num(0).abs().amax(-1)
+    least = t.LEAST_EPS * choice.scores.nan_to_num(0, 0, 0).abs().amax(-1)
+    return choice.overturned_by > t.TIED * noise.clamp_min(noise.median()).maximum(least)
 
 
 class _Errors(NamedTuple):
@@ -57,14 +39,22 @@ class _Errors(NamedTuple):
 
 
 class Evidence:
-    """Tensors here are [judged tokens, width]: padding, absent tokens and tied ones are left out."""
+    """Tensors here are [judged tokens, width]. Only padding and tokens that the candidate never computed are left out.
+
+    `baseline_scores` are those of the top-k choices that this point is to answer for, by their serial numbers.
+    """
 
     def __init__(
-        self, point: Point, baseline: Tensor, baseline_scores: dict[int, Tensor], mask: Tensor, rank_gap: float = 0.0
+        self,
+        point: Point,
+        baseline: Tensor,
+        mask: Tensor,
+        rank_gap: float = 0.0,
+        baseline_scores: Mapping[int, Tensor] | None = None,
     ) -> None:
         self.point, self.rank_gap = point, rank_gap
-        self._whole_baseline, self._baseline_scores, self._mask = baseline, baseline_scores, mask
-        self._choose_tokens(baseline_scores, mask)
+        self._whole_baseline, self._baseline_scores, self._mask = baseline, baseline_scores or {}, mask
+        self._choose_tokens(mask)
         width = min(point.reference.shape[-1], point.candidate.shape[-1])
         self.extra_columns = point.candidate.shape[-1] - width  # logits beyond the reference's vocabulary
         self.missing_columns = point.reference.shape[-1] - width
@@ -85,17 +75,13 @@ class Evidence:
         if len(self.errors):
             self.error, self.floor = rms(self.errors), rms(self.floors)
 
-    def _choose_tokens(self, baseline_scores: dict[int, Tensor], mask: Tensor) -> None:
+    def _choose_tokens(self, mask: Tensor) -> None:
         self._real = mask.to(self.point.reference.device).bool()
         if len(self._real) != len(self.point.reference):  # one row serves the whole batch
             self._real = self._real.any(0, keepdim=True)
-        self.judged, self.tied_tokens = self._real, 0
+        self.judged = self._real
         if self.point.present is not None:
             self.judged = self.judged & self.point.present.to(self._real.device)
-        if self.point.choices:
-            tied = _margins(self.point, baseline_scores)[0] & _could_be_a_flip(self.point)
-            self.tied_tokens = int((self.judged & tied).sum())
-            self.judged = self.judged & ~tied
         self._judges_all = bool(self.judged.all())
 
     @cached_property
@@ -111,16 +97,18 @@ class Evidence:
         """The position, not counting padding."""
         return self.pick(self._real.cumsum(1) - 1)
 
-    @cached_property
-    def margins(self) -> Tensor:
-        return self.pick(_margins(self.point, self._baseline_scores)[1])
-
     def among(self, tokens: Tensor) -> "Evidence":
         """The evidence of some of the judged tokens alone."""
         present = torch.zeros_like(self.judged)
         present[self.request[tokens], self.position[tokens]] = True
         point = replace(self.point, present=present)
-        return Evidence(point, self._whole_baseline, self._baseline_scores, self._mask, self.rank_gap)
+        return Evidence(point, self._whole_baseline, self._mask, self.rank_gap, self._baseline_scores)
+
+    def with_baseline(self, rows: Tensor) -> "Evidence":
+        """The evidence if a sound run gave these values."""
+        baseline = self._whole_baseline.clone()
+        baseline[self.request, self.position, : rows.shape[-1]] = rows.to(baseline.dtype)
+        return Evidence(self.point, baseline, self._mask, self.rank_gap)
 
     def keep(self) -> None:
         """Copy the reference's tensors, which the rest of its pass may overwrite."""
@@ -149,7 +137,10 @@ class Evidence:
 
     def _measure_errors(self) -> None:
         self.errors, self.gains, self.offset = noise = self._against_exact(self.candidate)
-        if self.candidate.dtype != self.baseline.dtype or not torch.equal(self.candidate, self.baseline):
+        self.is_the_baseline = self.candidate.dtype == self.baseline.dtype and (
+            self.candidate.data_ptr() == self.baseline.data_ptr() or torch.equal(self.candidate, self.baseline)
+        )
+        if not self.is_the_baseline:
             noise = self._against_exact(self.baseline)
         self.floors = noise.sizes.nan_to_num(0, 0, 0).clamp_min(t.ONE_CAST * self.eps)
         self.baseline_gains = noise.gains.nan_to_num(0, 0, 0)
@@ -169,7 +160,7 @@ class Evidence:
     @cached_property
     def gain_limit(self) -> float:
         too_large = t.TOO_LARGE * self.floor
-        if len(self.gains) < t.TOKENS_FOR_A_GAIN:
+        if len(self.gains) < t.FEW_TOKENS:
             return too_large
         harmless = stretches.harmless_gain(self.baseline_gain, self.eps)
         return min(harmless + self._gain_noise, too_large)
@@ -208,33 +199,48 @@ class Evidence:
         """The tokens whose own error is beyond the noise, or is NaN."""
         return ~(self.errors <= t.TOO_LARGE * self.floors.clamp_min(self.floors.median()))
 
+    @cached_property
+    def entry_errors(self) -> Tensor:
+        """Each entry's error, as a multiple of what rounding gives that entry."""
+        return entries.in_floors(self.candidate, self.baseline, self.exact, self.size, self.eps)
+
+    @cached_property
+    def other_first_choice(self) -> Tensor:
+        """The tokens whose best logit is one that rounding could not have made the best."""
+        if not self.point.is_logits:
+            return torch.zeros_like(self.wrong)
+        return entries.other_first_choice(self.candidate, self.baseline, self.exact, self.eps)
+
+    @cached_property
+    def _choices(self) -> list[Choice]:
+        known = self._baseline_scores
+        return [
+            each for each in self.point.choices if each.serial in known and each.scores.shape[:2] == self.judged.shape
+        ]
+
+    @cached_property
+    def other_experts(self) -> Tensor:
+        """The tokens for which the candidate chose an expert that was not tied with the right one."""
+        chose_wrongly = torch.zeros_like(self.judged)
+        for choice in self._choices:
+            chose_wrongly |= _beyond_a_tie(choice, self._baseline_scores[choice.serial])
+        return self.pick(chose_wrongly)
+
+    @cached_property
+    def tied_tokens(self) -> int:
+        """Those for which the candidate chose another expert than an exact run does, and the reference followed it."""
+        overturned = [self.pick(choice.overturned_by > 0) for choice in self._choices]
+        return int(torch.stack(overturned).any(0).sum()) if overturned else 0
+
+    @property
+    def margins_are_narrow(self) -> bool:
+        return all(self.pick(each.overturned_by <= each.narrow_margin).all() for each in self._choices)
+
     @property
     def has_live_padding(self) -> bool:
         if not self.extra_columns:
             return False
         return not (self.pick(self.point.candidate[..., -self.extra_columns :]) <= t.MASKED_LOGIT).all()  # or NaN
-
-    def _leans_as_truncation_does(self, eps: float) -> bool:
-        lowest, highest = (bound * eps for bound in t.TRUNCATION_GAIN)
-        highest = min(highest, self.baseline_gain - t.TRUNCATION_BELOW_BASELINE * eps, -self._gain_noise)
-        is_small = self.error <= t.TRUNCATION_MAX_ERROR * eps
-        return lowest < self.gain < highest and is_small and abs(self.baseline_gain) <= t.UNBIASED_BASELINE * eps
-
-    def truncates(self, eps: float) -> bool:
-        """Whether the error is that of truncating to a format with this eps."""
-        if eps <= t.LEAST_EPS or not self._leans_as_truncation_does(eps):
-            return False
-        typical_value = self.size[:, None] / self.exact.shape[-1] ** 0.5
-        nonzero = self.exact.abs() > t.NOT_NEAR_ZERO * typical_value
-        exact = self.exact[nonzero]
-        loss = 1 - self.candidate[nonzero] / exact
-        low_in_binade = exact.frexp().mantissa.abs() < 0.5**0.5
-        is_even = loss[low_in_binade].mean() < t.LOW_BINADE_LOSS * loss[~low_in_binade].mean()
-        if self.gain < t.ONE_TRUNCATION * eps and is_even:
-            return False
-        if self.point.norm_input is not None:  # a norm may round to nearest after it has truncated
-            return True
-        return bool((loss > 0).sum() > t.TOWARD_ZERO * (loss != 0).sum())
 
     def _is_too_large(self) -> bool:
         within_noise = max(self.error, self.rank_gap) <= t.TOO_LARGE * self.floor  # false for NaN
@@ -243,7 +249,25 @@ class Evidence:
 
     def _has_offset(self) -> bool:
         limit = max(t.OFFSET_FLOORS * self.floor, t.TOO_LARGE * self.baseline_offset, t.OFFSET_SHARE * self.error)
-        return len(self.errors) >= t.TOKENS_FOR_AN_OFFSET and bool(self.offset > limit)
+        return len(self.errors) >= t.TOKENS_FOR_A_TREND and bool(self.offset > limit)
+
+    def _leans(self) -> bool:
+        """A gain under `gain_limit` may come from a few large channels. It counts if the typical entry has it too."""
+        least = t.LEAN * self.eps + entries.rounded_factors(self.point.factors, self.baseline.dtype)
+        limit = max(least + t.BASELINE_GAIN * abs(self.baseline_gain), self._gain_noise)
+        if self.eps <= t.LEAST_EPS or abs(self.gain) <= limit:
+            return False
+        return entries.typical_gain(self.candidate, self.exact) * math.copysign(1, self.gain) > limit
+
+    @cached_property
+    def values_are_wrong(self) -> bool:
+        if self._is_too_large() or self.has_live_padding or self.missing_columns:
+            return True
+        if self.is_choice or self.is_the_baseline:
+            return False
+        if abs(self.gain) > self.gain_limit or self._leans() or self._has_offset() or self.stretch is not None:
+            return True
+        return bool(self.entry_errors.max() > t.WRONG_ENTRY or self.other_first_choice.any())
 
     @cached_property
     def status(self) -> str:
@@ -251,16 +275,7 @@ class Evidence:
             return NOISE
         if not self.is_choice and not self.size.isfinite().all():
             return DOUBTFUL  # the reference itself is not finite
-        if self._is_too_large() or self.has_live_padding or self.missing_columns:
-            return FAULT
-        if self.is_choice:
-            return NOISE
-        if (
-            abs(self.gain) > self.gain_limit
-            or self.truncates(self.eps)
-            or self._has_offset()
-            or self.stretch is not None
-        ):
+        if self.values_are_wrong or (self._baseline_scores and self.other_experts.any()):
             return FAULT
         could_hide_anything = t.TOO_LARGE * self.floor > 1
         return DOUBTFUL if self.error > t.DOUBTFUL * self.floor or could_hide_anything else NOISE

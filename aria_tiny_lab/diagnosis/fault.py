@@ -1,6 +1,6 @@
 """The first fault of a trace, with the means to test a hypothesis about its error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 from aria_tiny_lab.diagnosis import thresholds as t
 from aria_tiny_lab.diagnosis.attention import Attention, attention_at
 from aria_tiny_lab.diagnosis.evidence import Evidence, rms
-from aria_tiny_lab.diagnosis.replay import Pass, replay_until
+from aria_tiny_lab.diagnosis.replay import Pass, Replay, Taped
 from aria_tiny_lab.diagnosis.schedule import decoded_tokens
 from aria_tiny_lab.diagnosis.weights import WeightSample
 from aria_tiny_lab.models.checkpoint import Model
@@ -22,10 +22,18 @@ class Fault:
     """`exact` and `error` are [tokens, width], with every token scaled so that its exact value has length 1."""
 
     evidence: Evidence
-    reference: Model
-    trace: Trace
+    replay: Replay
     weights: list[WeightSample]
     prefill_is_right: bool  # in every module
+    _tapes: dict[Pass, Taped] = field(default_factory=dict, init=False)
+
+    @property
+    def reference(self) -> Model:
+        return self.replay.reference
+
+    @property
+    def trace(self) -> Trace:
+        return self.replay.trace
 
     @cached_property
     def decoded(self) -> Tensor:
@@ -45,11 +53,12 @@ class Fault:
 
     @cached_property
     def attention(self) -> Attention | None:
-        return attention_at(self.reference, self.trace, self.evidence.point)
+        return attention_at(self.replay, self.evidence.point)
 
-    def run_in(self, dtype: torch.dtype) -> Tensor:
-        """What a sound run in that dtype gives, [tokens, width]."""
-        return self.evidence.pick(replay_until(self.reference, self.trace, Pass.BASELINE, self.evidence.point, dtype))
+    def tape(self, kind: Pass) -> Taped:
+        if kind not in self._tapes:
+            self._tapes[kind] = self.replay.tape(kind, self.evidence.point)
+        return self._tapes[kind]
 
     def parameter(self, name: str, module: torch.nn.Module | None = None) -> Tensor | None:
         """Of the faulty module unless another is given, as the candidate stores it, in the exact dtype."""
@@ -81,6 +90,13 @@ class Fault:
         """That multiple, if it explains the error."""
         multiple = self.along(direction, dim)
         return multiple if self.is_explained_by(multiple * direction) else None
+
+    @property
+    def is_a_pure_gain(self) -> bool:
+        """Of the whole value or of one branch. Only the rounding of a constant or a norm's statistic gives that."""
+        directions = [] if self.evidence.point.is_norm else [self.exact, *self.branches.values()]
+        left = [rms(vector_norm(self.error - self.along(each) * each, dim=-1)) for each in directions]
+        return any(each < t.EXACTLY_REPRODUCED * self.evidence.error for each in left)
 
     @cached_property
     def branches(self) -> dict[str, Tensor]:

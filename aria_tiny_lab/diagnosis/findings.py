@@ -7,10 +7,13 @@ gives a verdict. `decide` does, from the findings and the coverage alone, and it
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.verdict import Verdict
+
+if TYPE_CHECKING:
+    from aria_tiny_lab.diagnosis.rounding import Rounded
 
 
 class Gravity(IntEnum):
@@ -28,6 +31,7 @@ class Finding:
     place: str | None = None
     site: str | None = None  # the place, or a module inside it
     branch: str | None = None  # the part of the module that a fit singles out
+    rounded: tuple["Rounded", ...] = ()  # the roundings that reproduce the error
 
     @property
     def is_fault(self) -> bool:

@@ -7,13 +7,15 @@ for a transformers model's trace, and `StreamForcing` for an engine's.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis.point import Choice, Point
+from aria_tiny_lab.diagnosis.routing import OWN, Steering
+from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.layout import by_token
 from aria_tiny_lab.tracing.rows import LOGITS, Key
 from aria_tiny_lab.tracing.sites import Role, Site
@@ -21,6 +23,22 @@ from aria_tiny_lab.tracing.trace import Trace
 
 STREAM = "the residual stream"
 OTHER_SHAPE = "the shapes differ from the reference's"
+Adjustment = Callable[[Tensor], Tensor]  # brings a value of the reference's into the form that the candidate's has
+
+
+def as_it_is(value: Tensor) -> Tensor:
+    return value
+
+
+def _arranged(adjust: Adjustment, batch: int, tokens: int, made: Tensor) -> Tensor:
+    rows = by_token(adjust(made), batch, tokens)
+    assert rows is not None
+    return rows
+
+
+def _head_name(model: Model) -> str:
+    head = model.get_output_embeddings()
+    return next((name for name, module in model.named_modules() if module is head), "logits")
 
 
 class Recorded(NamedTuple):
@@ -43,28 +61,40 @@ class Forcing:
 
     sites: list[Site]
 
-    def __init__(self, trace: Trace, observe: Callable[[Point], None]) -> None:
-        self.trace, self.observe = trace, observe
+    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None], steering: Steering) -> None:
+        self.trace, self.observe, self.steering = trace, observe, steering
         self.dropped: dict[str, str] = {}
+        self._head = _head_name(model)
         self._batch, self._tokens = trace.input_ids.shape
         self._is_padded = not trace.attention_mask.all()
         self._frames = [_Frame("")]
         self._choices: list[Choice] = []
+        self._factors: list[float] = []
         self._top_k_calls = 0
         self._previous = ""  # the module that finished last
         self._last_forced: tuple[Tensor, int, int] | None = None  # the tensor, its version, and its source's address
 
-    def on_top_k(self, scores: Tensor, k: int) -> None:
+    def on_top_k(self, scores: Tensor, chosen: Tensor) -> Tensor | None:
         self._top_k_calls += 1
-        options = scores.shape[-1]
-        if scores.numel() == self._batch * self._tokens * options and k < options:
-            self._choices.append(Choice(self._top_k_calls, scores.reshape(self._batch, self._tokens, -1).clone(), k))
+        options, k = scores.shape[-1], chosen.shape[-1]
+        if scores.numel() != self._batch * self._tokens * options or k >= options:
+            return None
+        steered = self.steering.get(self._top_k_calls)
+        if steered is not None:
+            chosen = torch.where(steered.view_as(chosen) == OWN, chosen, steered.view_as(chosen))
+        by_request = (each.reshape(self._batch, self._tokens, -1).clone() for each in (scores, chosen))
+        self._choices.append(Choice(self._top_k_calls, *by_request))
+        return None if steered is None else chosen
 
-    def compare_logits(self, head: str, logits: Tensor) -> None:
+    def on_factor(self, factor: float) -> None:
+        self._factors.append(factor)
+
+    def compare_logits(self, logits: Tensor) -> None:
         """The two may differ in width."""
         self._frames = [_Frame("")]
-        point = self._point(self._read(LOGITS), head, "logits", logits)
+        point = self._point(self._read(LOGITS), self._head, "logits", logits)
         if point:
+            point.is_logits = True
             point.module_input = self._by_token(self._last_forced[0]) if self._last_forced else None
             self.observe(point)
 
@@ -99,14 +129,19 @@ class Forcing:
                 branches[name] = rows
         return branches
 
-    def _point(self, recorded: Recorded, place: str, what: str, reference: Tensor) -> Point | None:
-        if self._was_handed_on(recorded, reference):
+    def _point(
+        self, recorded: Recorded, place: str, what: str, made: Tensor, adjust: Adjustment = as_it_is
+    ) -> Point | None:
+        if self._was_handed_on(recorded, made):
             return None
+        reference = adjust(made)
         expected = self._by_token(reference)
         candidate = self._by_token(recorded.values.to(reference.device).reshape(*reference.shape[:-1], -1))
         assert expected is not None and candidate is not None
         point = Point(recorded.key, place, what, expected, candidate, recorded.present)
         point.branches, point.choices = self._branches_like(expected), list(self._choices)
+        point.factors, point.made = list(self._factors), made
+        point.arrange = partial(_arranged, adjust, self._batch, self._tokens)
         return point
 
     def _compare_input(self, recorded: Recorded, site: Site, parent: str, reference: Tensor) -> None:
@@ -118,12 +153,19 @@ class Forcing:
             self.observe(point)
 
     def _compare_output(
-        self, recorded: Recorded, site: Site, reference: Tensor, what: str = "output", forced: bool = True
+        self,
+        recorded: Recorded,
+        site: Site,
+        made: Tensor,
+        adjust: Adjustment,
+        what: str = "output",
+        forced: bool = True,
     ) -> None:
-        if point := self._point(recorded, site.module, what, reference):
+        if point := self._point(recorded, site.module, what, made, adjust):
             given = self._frames[-1].branches.get(STREAM)
             point.module_input = None if given is None else self._by_token(given)
             point.is_norm, point.forced = site.role == Role.NORM, forced
+            point.is_logits = site.module == self._head
             self.observe(point)
 
     def _fill_absent(self, values: Tensor, present: Tensor, reference: Tensor) -> None:
@@ -152,6 +194,7 @@ class Forcing:
         forced = forced.reshape(reference.shape).contiguous()
         if self._is_padded and forced.is_floating_point():
             forced = forced.nan_to_num(0, 0, 0)  # padding may hold anything
+        self._factors.clear()
         self._last_forced = forced, forced._version, recorded.address
         return forced
 

@@ -1,11 +1,8 @@
 """Give the reference what a trace's requests had besides tokens: an image, LoRA adapters, a cache in fp8."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -95,19 +92,3 @@ def cache_dtype(trace: Trace) -> torch.dtype | None:
     if not name.startswith("fp8"):
         return None
     return torch.float8_e5m2 if name == "fp8_e5m2" else torch.float8_e4m3fn
-
-
-@contextmanager
-def rounding_attention(model: Model, dtype: torch.dtype) -> Iterator[None]:
-    """Eager attention gets queries, keys and values that have been through `dtype`, as an fp8 kernel does."""
-
-    def attend(own: Any, module: nn.Module, *args: Any, **kwargs: object) -> object:
-        largest = torch.finfo(dtype).max
-        rounded = [tensor.clamp(-largest, largest).to(dtype).to(tensor.dtype) for tensor in args[:3]]
-        return own(module, *rounded, *args[3:], **kwargs)
-
-    with ExitStack() as stack:
-        for source in {sys.modules[type(module).__module__] for module in model.modules()}:
-            if own := getattr(source, "eager_attention_forward", None):
-                stack.enter_context(patch.object(source, "eager_attention_forward", partial(attend, own)))
-        yield

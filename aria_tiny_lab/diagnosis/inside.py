@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
 from aria_tiny_lab.diagnosis.point import Point
-from aria_tiny_lab.diagnosis.replay import Pass, Uncast, replay_until
+from aria_tiny_lab.diagnosis.replay import Pass, Replay, Uncast
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.hooks import watching
 from aria_tiny_lab.tracing.inner_sites import ATTENTION_KERNEL, ROTARY, ROUTER, inner_label
@@ -102,23 +102,23 @@ def attention_output(trace: Trace, block: Point, width: int) -> Tensor | None:
 
 
 class _Inside:
-    def __init__(self, reference: Model, trace: Trace, fault: Point) -> None:
-        self.trace, self.fault = trace, fault
+    def __init__(self, replay: Replay, fault: Point) -> None:
+        self.trace, self.fault = replay.trace, fault
         self.wrong_outputs: dict[str, Evidence] = {}
         self.block = Site(fault.key.label, fault.place, Role.MODULE)
-        self.baseline = self._collect(reference, Pass.BASELINE)
-        self.exact = self._collect(reference, Pass.EXACT)
+        self.baseline = self._collect(replay, Pass.BASELINE)
+        self.exact = self._collect(replay, Pass.EXACT)
 
-    def _collect(self, reference: Model, kind: Pass) -> dict[Key, Tensor]:
+    def _collect(self, replay: Replay, kind: Pass) -> dict[Key, Tensor]:
         collector = _Collector(self.trace)
-        with _watching_inside(reference, self.block, collector) as self.names:
-            replay_until(reference, self.trace, kind, self.fault)
+        with _watching_inside(replay.reference, self.block, collector) as self.names:
+            replay.until(kind, self.fault)
         return collector.values
 
     def _evidence(self, key: Key, exact: Tensor, candidate: Tensor, baseline: Tensor) -> Evidence:
         point = Point(key, self.names[key.label], "output", exact, candidate, self.fault.present)
         point.module_input = self.exact.get(Key(key.label, 0, "in"))
-        return Evidence(point, baseline, {}, self.trace.attention_mask)
+        return Evidence(point, baseline, self.trace.attention_mask)
 
     def is_right(self, site: Site, key: Key) -> bool | None:
         """None if it cannot be told."""
@@ -152,12 +152,12 @@ class Located(NamedTuple):
     evidence: Evidence | None = None  # of that site's own output
 
 
-def site_inside(reference: Model, trace: Trace, fault: Point, branch: str | None) -> Located:
+def site_inside(replay: Replay, fault: Point, branch: str | None) -> Located:
     """`fault` is a block's output. `branch` is the part of it that the cause names, if it names one."""
-    parts = dict(reference.get_submodule(fault.place).named_children())
+    parts = dict(replay.reference.get_submodule(fault.place).named_children())
     all_right, saw_router = True, False
-    if any(site.label.startswith(f"{fault.key.label}/") for site in trace.sites):
-        inside = _Inside(reference, trace, fault)
+    if any(site.label.startswith(f"{fault.key.label}/") for site in replay.trace.sites):
+        inside = _Inside(replay, fault)
         for site, inputs, outputs in inside.findings():
             if all(inputs) and False in outputs:
                 return Located(inside.names[site.label], inside.wrong_outputs[site.label])

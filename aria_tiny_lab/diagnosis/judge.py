@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
+from aria_tiny_lab.diagnosis.evidence import DOUBTFUL, FAULT, Evidence
 from aria_tiny_lab.diagnosis.point import Point
 from aria_tiny_lab.diagnosis.report import Row
 from aria_tiny_lab.diagnosis.schedule import decoded_tokens
@@ -46,6 +46,8 @@ class Judge:
         self.rows: list[Row] = []
         self.first_fault: Evidence | None = None
         self.first_in_prefill: Evidence | None = None  # one that the prompts' own tokens show
+        self.first_doubt: Evidence | None = None
+        self.largest_fault: Evidence | None = None
         self._baselines: dict[Key, Tensor] = {}
         self._baseline_scores: dict[int, Tensor] = {}
         self._suspects: list[tuple[Evidence, Row]] = []  # faults that wait for the next forced value to confirm them
@@ -59,16 +61,23 @@ class Judge:
         if point.key not in self._baselines:
             return
         baseline, rank_gap = self._baselines.pop(point.key), self.trace.rank_gaps.get(point.key, 0.0)
-        evidence = Evidence(point, baseline, self._baseline_scores, self.trace.attention_mask, rank_gap)
+        serials = [choice.serial for choice in point.choices if choice.serial in self._baseline_scores]
+        scores = {serial: self._baseline_scores.pop(serial) for serial in serials}  # the first point answers for them
+        evidence = Evidence(point, baseline, self.trace.attention_mask, rank_gap, scores)
         self.rows.append(_row(evidence))
         if evidence.status == FAULT:
             evidence.keep()
             self._suspects.append((evidence, self.rows[-1]))
+        if evidence.status == DOUBTFUL and self.first_doubt is None:
+            evidence.keep()
+            self.first_doubt = evidence
         if point.forced:
             self._settle(evidence)
 
     def _confirm(self, fault: Evidence) -> None:
         self.first_fault = self.first_fault or fault
+        if self.largest_fault is None or not fault.error <= self.largest_fault.error:
+            self.largest_fault = fault
         if self.first_in_prefill is None:
             decoded = decoded_tokens(self.trace, fault)
             if not decoded.any() or fault.among(~decoded).status == FAULT:

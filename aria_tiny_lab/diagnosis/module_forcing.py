@@ -1,11 +1,14 @@
 """Forcing for the trace of a transformers model."""
 
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.forcing import Forcing, Recorded
+from aria_tiny_lab.diagnosis.forcing import Adjustment, Forcing, Recorded, as_it_is
 from aria_tiny_lab.diagnosis.point import Point
+from aria_tiny_lab.diagnosis.routing import Steering
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Role, Site, sites_by_name
@@ -15,8 +18,8 @@ from aria_tiny_lab.tracing.trace import Trace
 class ModuleForcing(Forcing):
     """Both models have the same modules, so every input and output is forced."""
 
-    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
-        super().__init__(trace, observe)
+    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None], steering: Steering) -> None:
+        super().__init__(model, trace, observe, steering)
         self.sites = sites_by_name(model)
 
     def enter(self, site: Site, call: int, inputs: list[Tensor]) -> Tensor | None:
@@ -40,11 +43,12 @@ class ModuleForcing(Forcing):
         routing = _routing_outputs(outputs, found)
         forced = list(outputs)
         for index in [index for index in found if index not in routing] + routing:
-            reference, recorded = outputs[index], found[index]
+            recorded = found[index]
+            adjust: Adjustment = as_it_is
             if index in routing:  # a router may list its experts in any order
-                reference = reference.gather(-1, outputs[routing[0]].argsort())
+                adjust = partial(torch.gather, dim=-1, index=outputs[routing[0]].argsort())
                 recorded = recorded._replace(values=recorded.values.gather(-1, found[routing[0]].values.argsort()))
-            self._compare_output(recorded, site, reference, f"output {index}" if index else "output")
+            self._compare_output(recorded, site, outputs[index], adjust, f"output {index}" if index else "output")
             forced[index] = self._force(found[index], outputs[index])
         if routing or (found and site.role == Role.NORM):
             self._choices.clear()

@@ -1,9 +1,9 @@
 """Run a model in another dtype without changing or copying it: each weight is cast at the op that uses it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
@@ -13,18 +13,27 @@ from torch.overrides import TorchFunctionMode
 
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.contents import Weight
+from aria_tiny_lab.tracing.matmul import full_float32_products
 from aria_tiny_lab.tracing.trace import Trace
 
-OnTopK = Callable[[Tensor, int], None]
 _VIEWS = (Tensor.T, Tensor.mT, Tensor.data)  # the properties that give a tensor's values
+_SCALINGS = ("mul", "mul_", "div", "div_")
+
+
+class Listener(Protocol):
+    def on_top_k(self, scores: Tensor, chosen: Tensor) -> Tensor | None:
+        """May return other indices to choose."""
+
+    def on_factor(self, factor: float) -> None:
+        """A value was multiplied or divided by this constant."""
 
 
 class _Casting(TorchFunctionMode):
     """`casts` has, for each weight's id, the dtypes that it goes through in turn."""
 
-    def __init__(self, casts: dict[int, tuple[torch.dtype, ...]], in_float64: bool, on_top_k: OnTopK) -> None:
+    def __init__(self, casts: dict[int, tuple[torch.dtype, ...]], in_float64: bool, listener: Listener) -> None:
         super().__init__()
-        self.casts, self.in_float64, self.on_top_k = casts, in_float64, on_top_k
+        self.casts, self.in_float64, self.listener = casts, in_float64, listener
 
     def _cast_like(self, tensor: Tensor, weight: Tensor) -> Tensor:
         for dtype in self.casts[id(weight)]:
@@ -46,6 +55,11 @@ class _Casting(TorchFunctionMode):
             return self.casts[id(tensor)][-1]
         return getter(tensor)
 
+    def _top_k(self, scores: Tensor, result: tuple[Tensor, Tensor]) -> object:
+        with torch._C.DisableTorchFunction():
+            chosen = self.listener.on_top_k(scores, result[1])
+        return result if chosen is None else torch.return_types.topk((scores.gather(-1, chosen), chosen))
+
     def __torch_function__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__" and func.__self__ not in _VIEWS:
@@ -60,7 +74,9 @@ class _Casting(TorchFunctionMode):
         args = self._cast(args)
         result = func(*args, **{key: self._cast(value) for key, value in kwargs.items()})
         if name == "topk" and result[0].shape[:-1] == args[0].shape[:-1]:
-            self.on_top_k(args[0], result[0].shape[-1])
+            return self._top_k(args[0], result)
+        if name in _SCALINGS and isinstance(args[-1], float):
+            self.listener.on_factor(args[-1])
         if self.in_float64 and isinstance(result, Tensor) and result.dtype == torch.float32:
             return result.double()
         return result
@@ -94,7 +110,7 @@ def _stored_dtypes(model: Model, trace: Trace) -> Iterator[tuple[Tensor, torch.d
 
 @contextmanager
 def running_in(
-    model: Model, trace: Trace, dtype: torch.dtype, exact: bool, eager: bool, on_top_k: OnTopK
+    model: Model, trace: Trace, dtype: torch.dtype, exact: bool, eager: bool, listener: Listener
 ) -> Iterator[None]:
     """Weights are first rounded as the candidate stores them, so that storage is never counted as an error.
 
@@ -107,11 +123,12 @@ def running_in(
     embedding = model.get_input_embeddings().weight
     was_autocast = casts[id(embedding)][0] != trace.dtype
     with ExitStack() as stack:
+        stack.enter_context(full_float32_products())
         _use_plain_kernels(model, exact and not eager, stack)  # in an exact pass, sdpa only saves time
         for module in model.modules():
             if module._buffers:  # some rotary embeddings replace their buffers as they run
                 stack.callback(module._buffers.update, dict(module._buffers))
         if was_autocast and not exact:
             stack.enter_context(torch.autocast(embedding.device.type, dtype))
-        stack.enter_context(_Casting(casts, dtype == torch.float64, on_top_k))
+        stack.enter_context(_Casting(casts, dtype == torch.float64, listener))
         yield

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from aria_tiny_lab.diagnosis.advice import next_step
 from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.findings import Decision, Finding, decide
 from aria_tiny_lab.errors import printable
@@ -111,6 +112,8 @@ class Report:
             lines.append(f"Inside it, the fault starts at {self.site}.")
         if self.trigger:
             lines.append(f"Trigger: {self.trigger}.")
+        if self.fault:
+            lines.append(f"Next: {next_step(self.fault, has_modules='layer' in (self.rows or [{}])[0])}")
         return "\n".join(map(printable, lines + self.notes))
 
     def figure(self) -> "Figure":

@@ -1,5 +1,6 @@
 """The second question about a quantised model: are its weights a sound rounding of the originals?"""
 
+import itertools
 import statistics
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,7 @@ from aria_tiny_lab.diagnosis.weights import WeightSample
 from aria_tiny_lab.errors import LabError
 from aria_tiny_lab.quantisation.declared import Declared, Scheme
 from aria_tiny_lab.quantisation.grid import Blocks, Grid
-from aria_tiny_lab.quantisation.infer import grids_of
+from aria_tiny_lab.quantisation.infer import grids_of, grids_that_give
 
 
 class Rounded(NamedTuple):
@@ -87,7 +88,8 @@ class _Judge:
     def _find_grid(self, name: str) -> Grid | None:
         """The first that its values lie on and that accounts for its error, or else the one of fewest bits."""
         tried: list[Grid] = []
-        for grid in grids_of(self.weights.own(name)):
+        own = self.weights.own(name)
+        for grid in itertools.chain(grids_that_give(own, self.weights[name]) if own.dim() > 1 else (), grids_of(own)):
             if self.misfit(name, grid).ratio <= t.CALIBRATED_ERROR:
                 return grid
             tried.append(grid)
@@ -97,10 +99,16 @@ class _Judge:
         is_matrix = self.weights.own(name).dim() > 1
         return self.declared.modules.get(module_of(name), Scheme()).weights if is_matrix else None
 
+    def _fits_only(self, name: str, usual: Grid, found: Grid) -> bool:
+        """A group size that is read off a few values can be wrong. The model's other matrices then know better."""
+        return self.misfit(name, found).is_out_of_line(True) and not self.misfit(name, usual).is_out_of_line(True)
+
     def matrix(self, name: str) -> Matrix | None:
         own, grid = self.weights.own(name), self.declared_grid(name)
         if grid is None and self.usual and own.dim() > 1:
             grid = _grid_for(own.shape, self.found[name], self.usual)
+            if grid.bits == self.usual.bits and self._fits_only(name, self.usual, grid):
+                grid = self.usual
         return Matrix(name, self.weights[name], own, grid) if grid else None
 
     def sample(self, name: str) -> WeightSample:

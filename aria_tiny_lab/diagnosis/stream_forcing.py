@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.diagnosis.forcing import STREAM, Forcing, Recorded
+from aria_tiny_lab.diagnosis.forcing import STREAM, Adjustment, Forcing, Recorded, as_it_is
 from aria_tiny_lab.diagnosis.point import Point
+from aria_tiny_lab.diagnosis.routing import Steering
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Role, Site, sites_by_role
@@ -24,8 +26,8 @@ class StreamForcing(Forcing):
     A norm's input is overwritten in place, which forces the residual stream with it.
     """
 
-    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None]) -> None:
-        super().__init__(trace, observe)
+    def __init__(self, model: Model, trace: Trace, observe: Callable[[Point], None], steering: Steering) -> None:
+        super().__init__(model, trace, observe, steering)
         self._residuals: dict[str, Tensor] = {}  # for blocks that are handed the stream, to add it themselves
         sites = sites_by_role(model)
         in_reference = Counter(site.label for site in sites)
@@ -55,18 +57,18 @@ class StreamForcing(Forcing):
         recorded = self._recorded(Key(site.label, call, "out0"), outputs[0]) if outputs else None
         forced = None
         if recorded and site.role == Role.NORM:
-            self._compare_output(recorded, site, outputs[0])
+            self._compare_output(recorded, site, outputs[0], as_it_is)
             forced = [self._force(recorded, outputs[0]), *outputs[1:]]
             self._choices.clear()
         elif recorded:
-            self._compare_output(recorded, site, self._as_cut(site, outputs[0], recorded), forced=False)
+            self._compare_output(recorded, site, outputs[0], self._as_cut(site, outputs[0], recorded), forced=False)
         self._close(site, forced or outputs)
         return forced
 
-    def _as_cut(self, site: Site, output: Tensor, recorded: Recorded) -> Tensor:
+    def _as_cut(self, site: Site, output: Tensor, recorded: Recorded) -> Adjustment:
         """The reference's block may add the residual itself, where the engine's leaves that to its layer."""
         if site.module not in self._residuals:
-            return output
+            return as_it_is
         candidate = recorded.values.to(output.device).reshape(output.shape)
-        without = output - self._residuals.pop(site.module)
-        return min(output, without, key=lambda value: torch.dist(value.float(), candidate.float()).item())
+        ways: list[Adjustment] = [as_it_is, partial(torch.sub, other=self._residuals.pop(site.module))]
+        return min(ways, key=lambda adjust: torch.dist(adjust(output).float(), candidate.float()).item())

@@ -12,7 +12,9 @@ ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and 
 LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
 NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
 TIED = 4  # a top-k choice is tied when its margin is under this many times the scores' own error
-BEYOND_A_FLIP = 4  # a relative error that no change of experts gives, so it counts even on a tie
+WRONG_ENTRY = 12
+FLIP_EPS, FLIP_OVER_USUAL = 4, 3
+NARROW_AT_THE_CUT, NARROW_OF_THE_BEST = 2.0**-4, 2.0**-6
 MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
 
 # Does the error lean one way?
@@ -21,20 +23,28 @@ BASELINE_GAIN = 1.5  # a sound kernel may lean this many times as far as the bas
 GAIN_SIGMAS = 5
 TOKEN_GAIN = 1.5  # eps: a token's own scale, as in a norm or a softmax, may be rounded three times
 TOKEN_GAIN_SIGMAS = 8
-TOKENS_FOR_A_GAIN = 4
-TOKENS_FOR_AN_OFFSET = 8
+FEW_TOKENS = 4
+LEAN = 0.2
 OFFSET_FLOORS = 2  # an error that all tokens have in common counts from this many floors,
 OFFSET_SHARE = 0.8  # and when it is this much of the whole error
 
-# Is it truncation? That loses half an ULP on average, a gain of -0.36 eps, and twice that when done twice.
-TRUNCATION_GAIN = (-0.95, -0.2)  # eps
-TRUNCATION_BELOW_BASELINE = 0.15  # eps
-TRUNCATION_MAX_ERROR = 1.5  # eps
-UNBIASED_BASELINE = 0.1  # eps
-NOT_NEAR_ZERO = 0.1  # of a token's rms value
-ONE_TRUNCATION = -0.5  # eps: a larger loss must show the binades, or it could be a plain gain
-LOW_BINADE_LOSS = 1.1  # values low in their binade lose this many times what the others do, at least
-TOWARD_ZERO = 0.9  # of the values that differ
+ROUNDED_SCALAR_ERROR = 2.0**-6
+LARGEST_ROUNDING_ERROR = 0.3
+WORTH_ADDING = 0.005
+EXACTLY_REPRODUCED = 1 / 8
+CONTROLS_AGREE = 0.1
+CONTROL_SIGMAS = 8
+LEFT_FLOORS = 1.5
+DECLARED_FLOORS = 2.5
+SUM_LEFT = 0.7
+MOST = 0.5
+NEARLY_ALL = 0.8
+LAST_CAST_STEPS = 1.5
+EVEN = 3
+DEPENDENCE = 0.2
+DEPENDENCE_SIGMAS = 5
+FOLLOWS = 0.5
+FEW_ENTRIES = 0.1
 
 # Does an engine's block only end at another boundary than the reference's?
 GROSS_ERROR = 0.1
@@ -43,42 +53,19 @@ REACHES_THE_STREAM = 0.1  # of the block's error
 # Is the trace from this model at all?
 OTHER_WEIGHTS = 0.05  # relative distance between samples of a weight
 ROUNDED_WEIGHTS = 1e-4
-ENOUGH_VALUES = 3  # compared
 SAMPLER_MARGIN = 16  # eps of the best logit: computing the logits in another batch moves them by a few
 
 # When does a hypothesis explain an error? What it leaves must be within
 FIT_FLOORS = 3  # this many floors,
 FIT_SHARE = 0.03  # or this share of the error,
 FIT_MAX_SHARE = 0.8  # and never more than this share.
-TOKENS_FOR_A_FIT = 3
-CHANNELS_FOR_A_FIT = 4
-MAX_SHARDS = 16
-
-# Telling one cause from another.
-CLAMPED = 0.98  # of float16's largest value
-SMALL_MARGIN = 2 * 2.0**-7  # two steps of bfloat16
-FEW_BITS_ERROR = 4  # steps of the values' own grid
-MAX_PRECISION_ERROR = 0.3  # no mere lack of bits is taken to do more
 TOKENS_FOR_A_TREND = 8
-FOLLOWS_SIZE = 0.8  # rank correlation between a token's size and its scale
-SMOOTH = 1.2  # the rms step between neighbours in size, over the scales' spread; pure noise gives 1.41
-ERRATIC = 4  # that step, in units of what rounding the output would give
-ERRATIC_TOKENS = 0.3  # the share that must be wrong
-NARROWER_ERROR = (1 / 50, 20)  # eps of the narrower dtype
-CORRELATES = 0.2
-CORRELATION_SIGMAS = 6
-UNIFORM_PEAK = (1.5, 2.1)  # a uniform error's peak is 1.73 times its rms
-UNIFORM_MAX_GAIN = 0.3  # of the error
 WEIGHTS_DIFFER = 1e-5
 FLOAT16_UNDERFLOW = 2.0**-24
 LOW_RANK = 0.05  # the least singular value of a sampled error over the largest; random errors give about 0.4
 EVEN_ERRORS_PEAK = 1.95  # over their rms, in 32 values: 1.7 if they are uniform, and 2.3 if normal
 EVEN_RELATIVE_PEAK = 2.6  # of relative errors: 2.1 from a float, and about 4 if they ignore the weight's size
-SAME_SUM = 0.7  # correlation with the error of an emulated sum
 SCALE_FIT_SHARE = 0.05  # of the error: the search for a softmax scale is only so fine
-MOST_LATER_TOKENS = 0.6
-NEARLY_ALL_TOKENS = 0.8
-MOST_DECODED_TOKENS = 0.5
 
 # Are quantised weights a sound rounding of the originals? benchmarks/quantisation.py measures these. The *expected*
 # error is that of rounding the original to nearest on the same grid, and a *step* is the distance between two levels.

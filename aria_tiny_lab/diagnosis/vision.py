@@ -7,8 +7,7 @@ from aria_tiny_lab.diagnosis.evidence import FAULT, Evidence
 from aria_tiny_lab.diagnosis.findings import Finding, logic_bug
 from aria_tiny_lab.diagnosis.inputs import IMAGE, request_with_image
 from aria_tiny_lab.diagnosis.point import Point
-from aria_tiny_lab.diagnosis.replay import Pass, Uncast, replay_until
-from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.diagnosis.replay import Pass, Replay, Uncast
 from aria_tiny_lab.tracing.hooks import watching
 from aria_tiny_lab.tracing.rows import Key
 from aria_tiny_lab.tracing.sites import Role
@@ -31,29 +30,30 @@ def wrong_image_tokens(trace: Trace) -> Finding | None:
     return logic_bug("image tokens", f"{counts}. They part at position {first}.", first=first)
 
 
-def _collect(reference: Model, trace: Trace, kind: Pass, fault: Point) -> dict[str, Tensor]:
+def _collect(replay: Replay, kind: Pass, fault: Point) -> dict[str, Tensor]:
     watcher = TowerWatcher()
-    with watching(reference, tower_sites(reference), Uncast(watcher)):
-        replay_until(reference, trace, kind, fault)
+    with watching(replay.reference, tower_sites(replay.reference), Uncast(watcher)):
+        replay.until(kind, fault)
     return watcher.values
 
 
 def _is_wrong(exact: Tensor, candidate: Tensor, baseline: Tensor) -> bool:
     def is_fault(exact: Tensor, candidate: Tensor, baseline: Tensor) -> bool:
         point = Point(Key("tower", 0, "out0"), "tower", "output", exact[None], candidate[None])
-        return Evidence(point, baseline[None], {}, torch.ones(1, len(exact))).status == FAULT
+        return Evidence(point, baseline[None], torch.ones(1, len(exact))).status == FAULT
 
     # An engine is free to take the patches in another order.
     values = exact, candidate, baseline
     return is_fault(*values) and is_fault(*(each.sort(0).values for each in values))
 
 
-def place_in_tower(reference: Model, trace: Trace, fault: Point) -> str | None:
+def place_in_tower(replay: Replay, fault: Point) -> str | None:
     """Only a fault in what enters the first layer can come from there. Nothing in the tower is forced."""
+    reference, trace = replay.reference, replay.trace
     first_norm = next((site.label for site in trace.sites if site.role == Role.NORM and "/" in site.label), None)
     if request_with_image(trace) is None or fault.key != Key(first_norm or "", 0, "in"):
         return None
-    baseline, exact = (_collect(reference, trace, kind, fault) for kind in (Pass.BASELINE, Pass.EXACT))
+    baseline, exact = (_collect(replay, kind, fault) for kind in (Pass.BASELINE, Pass.EXACT))
     previous = "the pixels"
     for site in tower_sites(reference):
         for part, place in (("in", f"the code between {previous} and {site.module}"), ("out", site.module)):

@@ -42,7 +42,7 @@ class WeightSample:
     def _is_a_rounding(self) -> bool:
         """To a float with fewer bits, or to levels, which leaves errors that are even and show no pattern."""
         errors = self.candidate - self.reference
-        if self.gap > t.MAX_PRECISION_ERROR:
+        if self.gap > t.LARGEST_ROUNDING_ERROR:
             return False
         if (errors.abs() <= 2.0 ** -mantissa_bits(self.candidate) * self.reference.abs() + t.FLOAT16_UNDERFLOW).all():
             return True

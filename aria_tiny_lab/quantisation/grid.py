@@ -107,6 +107,19 @@ class Grid:
         return scales * limits.eps * rounded.codes.abs().clamp_min(limits.smallest_normal)
 
 
+@dataclass(frozen=True)
+class OffsetGrid(Grid):
+    """Its levels run from each block's least value to its greatest, so zero need not be one of them."""
+
+    def quantise(self, values: Tensor) -> Quantised:
+        blocks, shift = Blocks(values.shape, self.block), values.abs().max()
+        least, greatest = shift - blocks.max(shift - values), blocks.max(values + shift) - shift
+        scales = ((greatest - least) / (2**self.bits - 1)).clamp_min(_LEAST_SCALE)
+        zeros = -least / scales - 2 ** (self.bits - 1)
+        codes = self.nearest_code(values / blocks.spread(scales) + blocks.spread(zeros))
+        return Quantised(codes, scales, zeros, blocks)
+
+
 FP8_PER_TENSOR = Grid("e4m3", 8, PER_TENSOR)
 
 

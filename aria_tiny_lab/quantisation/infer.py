@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.quantisation.grid import FLOATS, PER_COLUMN, PER_ROW, PER_TENSOR, Block, Blocks, Grid
+from aria_tiny_lab.quantisation.grid import FLOATS, PER_COLUMN, PER_ROW, PER_TENSOR, Block, Blocks, Grid, OffsetGrid
 
 _GROUPS = (256, 128, 64, 32, 16)
 _SQUARES = [(size, size) for size in (128, 64, 32, 16)]
@@ -18,6 +18,7 @@ _VALUES_FOR_8_BITS = 32  # fewer bfloat16 values can lie on so fine a grid by ch
 _LEAST_TOLERANCE = 2.0**-20  # relative: a few float32 roundings
 _ROUNDED_TWICE = 1.15  # eps: half of one each time, and a little for a cast from float16 to bfloat16
 _FEW_LEVELS = 16  # up to here, levels can be counted, whether or not they are evenly spaced
+_MOST_DOUBT = 0.3  # steps. If a stored value is known less well than this, any value would seem to be on a level
 _CODE_SLACK = 0.02  # in bfloat16, a code near 127 is known no better
 
 
@@ -39,6 +40,16 @@ def _top_codes(samples: Tensor) -> Tensor:
     codes = _shares(samples)[:, None] * torch.arange(1, most + 1)[:, None]
     fits = ((codes - codes.round()).abs() <= _tolerance(samples) * codes).all(-1)
     return (fits.int().argmax(-1) + 1) * fits.any(-1)
+
+
+def _steps_spanned(samples: Tensor) -> Tensor:
+    """For each sample, the fewest equal steps from its least value to its greatest that hit every value, or else 0."""
+    least, greatest = samples.aminmax(dim=-1, keepdim=True)
+    steps = torch.arange(2, 256 if samples.shape[-1] >= _VALUES_FOR_8_BITS else _FEW_LEVELS)[:, None]
+    codes = ((samples - least) / (greatest - least))[:, None] * steps
+    doubt = _tolerance(samples) * steps * (samples.abs().amax(-1, keepdim=True) / (greatest - least))[:, None]
+    fits = (((codes - codes.round()).abs() <= doubt) & (doubt < _MOST_DOUBT)).all(-1)
+    return steps[fits.int().argmax(-1), 0] * fits.any(-1)
 
 
 def _are_scaled_floats(samples: Tensor, kind: str) -> Tensor:
@@ -74,6 +85,8 @@ def _grid_of(samples: Tensor, block: Block) -> Grid | None:
             return Grid(kind, 8, block)
     if _most(tops > 0):
         return _int_grid(samples, tops, block)
+    if _most((steps := _steps_spanned(samples)) > 0):
+        return OffsetGrid("int", int(steps[steps > 0].median()).bit_length(), block, symmetric=False)
     return Grid("int", 4, block) if _most(_have_few_levels(samples)) else None
 
 
@@ -113,6 +126,18 @@ def grids_of(weight: Tensor) -> Iterator[Grid]:
             yield grid
 
 
+def grids_that_give(weight: Tensor, original: Tensor) -> Iterator[Grid]:
+    """In bfloat16, 8-bit levels with an offset cannot be read off the values. Rounding the original again finds them."""
+    rows = slice(_SAMPLED_BLOCKS)
+    weight, original = _first_matrix(weight)[rows].float(), _first_matrix(original)[rows].float()
+    for block in (PER_ROW, *((1, size) for size in _GROUPS)):
+        grid = OffsetGrid("int", 8, block, symmetric=False)
+        if _most(grid.quantise(original).values().bfloat16().flatten() == weight.flatten()) and not _most(
+            (original.bfloat16() == weight).flatten()
+        ):
+            yield grid
+
+
 def _corners(weights: list[Tensor], length: int) -> Tensor:
     """The start of the first row and of the first column of each, [2 * weights, length]."""
     matrices = [matrix for weight in weights for matrix in (_first_matrix(weight), _first_matrix(weight).T)]
@@ -126,5 +151,5 @@ def any_on_a_grid(tensors: Iterable[Tensor]) -> bool:
         return False
     long, short = _corners(weights, _VALUES_FOR_8_BITS), _corners(weights, _LEAST_VALUES)
     likely = (_top_codes(long) > 0) | (_top_codes(short) > 0) | _are_scaled_floats(short, "e4m3")
-    likely |= _have_few_levels(long)
+    likely |= _have_few_levels(long) | (_steps_spanned(long) > 0)
     return any(any(grids_of(weights[index // 2])) for index in likely.nonzero().flatten().tolist())

@@ -11,10 +11,12 @@ from aria_tiny_lab.devices import device_name
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.quantisation.live import OwnWeights, is_plain, is_quantised, own_weights
+from aria_tiny_lab.tracing.compiled import COMPILED_LOGITS, is_compiled, original_of, uncompiled
 from aria_tiny_lab.tracing.contents import Weight, identity, sample
 from aria_tiny_lab.tracing.decoding import Decoding, Tokens
 from aria_tiny_lab.tracing.hooks import evaluating, watching
 from aria_tiny_lab.tracing.layout import token_axis, tokens_second
+from aria_tiny_lab.tracing.matmul import FULL, MATMUL_PRECISION, matmul_precision
 from aria_tiny_lab.tracing.rows import LOGITS, Key, Request, Rows, copy_of, tags_of_batch
 from aria_tiny_lab.tracing.sites import Pairing, Site, sites_by_name
 from aria_tiny_lab.tracing.trace import Trace
@@ -136,7 +138,25 @@ def record(
     A quantised model's exact reference is its own weights, so the trace keeps them, dequantised, if they fit in 4 GiB.
     `keep_weights` decides that instead.
     """
-    decoding = Decoding(model, input_ids, attention_mask, decode_steps, decode_tokens)
+    decoding = Decoding(original_of(model), input_ids, attention_mask, decode_steps, decode_tokens)
+    with uncompiled(model):
+        trace = _record(decoding, keep_weights)
+    if is_compiled(model):
+        trace.attachments[COMPILED_LOGITS] = _logits_when_compiled(model, trace)
+    return trace
+
+
+def _logits_when_compiled(model: Model, trace: Trace) -> Tensor:
+    """On the trace's own tokens, in the same steps."""
+    prompt = trace.requests[0].prompt_length
+    decoded = trace.input_ids[:, prompt:] if trace.input_ids.shape[1] > prompt else None
+    decoding = Decoding(model, trace.input_ids[:, :prompt], trace.attention_mask[:, :prompt], decode_tokens=decoded)
+    with evaluating(model):
+        return torch.cat([copy_of(logits) for logits in decoding.steps()], 1)
+
+
+def _record(decoding: Decoding, keep_weights: bool | None) -> Trace:
+    model = decoding.model
     sites, recorder, step_lengths = sites_by_name(model), _Recorder(), []
     with evaluating(model), watching(model, sites, recorder) as calls:
         for logits in decoding.steps():
@@ -148,11 +168,14 @@ def record(
     batch, device, which = len(decoding.ids), device_name(decoding.ids.device.type), identity(model.config)
     rows = recorder.rows(batch, step_lengths)
     own = _own_weights(model, rows, keep_weights)
+    about = provenance(device, str(which["model_type"]), dtype_name(dtype), engine="transformers")
+    if (precision := matmul_precision()) != FULL:
+        about[MATMUL_PRECISION] = precision
     return Trace(
         input_ids=decoding.ids.to("cpu", copy=True),
         attention_mask=decoding.mask.to("cpu", copy=True),
         dtype=dtype,
-        provenance=provenance(device, str(which["model_type"]), dtype_name(dtype), engine="transformers"),
+        provenance=about,
         model=which,
         requests=[Request(step_lengths[0])] * batch,
         pairing=Pairing.BY_NAME,

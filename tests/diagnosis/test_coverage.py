@@ -121,9 +121,9 @@ def test_a_vocabulary_that_halves_in_decoding_is_a_fault():
     assert (report.verdict, report.location) == ("logic bug", "lm_head") and "lm_head" in report.coverage.dropped
 
 
-def test_a_tie_at_the_router_excuses_no_gross_error():
+def test_a_tie_at_the_router_excuses_no_error():
     model = small_model("mixtral", torch.bfloat16)
     model.model.layers[1].mlp.gate.weight.data[1:] = model.model.layers[1].mlp.gate.weight.data[0]
-    assert "Anywhere else" in str(diagnose(model, record_as_engine(model, IDS, 0)))
-    report = diagnose(model, record_as_engine(with_hook(model, "model.layers.1.mlp", lambda out: -5 * out), IDS, 0))
+    assert diagnose(model, record_as_engine(model, IDS, 0)).verdict == "rounding noise"
+    report = diagnose(model, record_as_engine(with_hook(model, "model.layers.1.mlp", lambda out: 1.1 * out), IDS, 0))
     assert report.location == "model.layers.1.mlp"
