@@ -1,6 +1,7 @@
 """Harmless runs must get no fault verdict, and at most 1% may be inconclusive.
 
 They are random models in transformers, the trained SmolLM2, and sound architectures in real vLLM in bfloat16.
+It also prints how near they come to each limit, which is the measurement beside it in diagnosis/thresholds.py.
 """
 
 import copy
@@ -8,11 +9,14 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+from margins import Margins
 from subjects import HARMLESS, harmless_runs
 
 from aria_tiny_lab import Report, diagnose, record
+from aria_tiny_lab.diagnosis import judge
 from aria_tiny_lab.incidents.survey.findings import CONFIGS, architectures, findings_of
 from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.models.hub import DONOR
@@ -20,7 +24,7 @@ from aria_tiny_lab.models.parts import Target
 from aria_tiny_lab.models.products import Float32Products
 from aria_tiny_lab.models.texts import PASSAGES
 from aria_tiny_lab.models.tiny import tiny_checkpoint
-from aria_tiny_lab.runs.check import run_check
+from aria_tiny_lab.runs.loop import judge_workloads, load_reference, record_workloads
 from aria_tiny_lab.runs.workloads import MAX_TOKENS
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
@@ -54,15 +58,19 @@ def in_vllm() -> Reports:
                 checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), 2, Path(folder))
                 for tp in (1, 2):
                     config = engine.configure(checkpoint, tp, torch.bfloat16, MAX_TOKENS)
-                    yield f"{name} at TP={tp}", run_check(engine, config, ["single", "chunked"])
+                    with engine.launch(config) as live:
+                        traces = record_workloads(live, ["single", "chunked"])
+                    yield f"{name} at TP={tp}", judge_workloads(load_reference(config), traces)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    margins = Margins()
     for group in (trained, in_transformers, in_vllm):
         verdicts: Counter[str] = Counter()
-        for about, report in group():
-            verdicts[str(report.verdict)] += 1
-            if report.verdict != "rounding noise":
-                print(f"{about}: {report}", flush=True)
-        print(f"{group.__name__}: {dict(verdicts)}", flush=True)
+        with patch.object(judge, "Evidence", margins.watch):
+            for about, report in group():
+                verdicts[str(report.verdict)] += 1
+                if report.verdict != "rounding noise":
+                    print(f"{about}: {report}", flush=True)
+        print(f"{group.__name__}: {dict(verdicts)}\n{margins}", flush=True)

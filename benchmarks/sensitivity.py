@@ -11,7 +11,6 @@ from torch import Tensor
 from aria_tiny_lab import diagnose, record
 
 RUNS = 150
-_STATED = r"even in one token, it would have seen a gain of (\S+)%, or any other error of (\S+)%\."
 
 
 def is_found(run: Run, ids: Tensor, module: str, kind: str, size: float, draw: random.Random) -> bool:
@@ -38,15 +37,13 @@ if __name__ == "__main__":
     stated: list[float] = []
     for seed, run in enumerate(harmless_runs(RUNS)):
         trace, draw = record(run.candidate, run.ids), random.Random(seed)
-        sizes = re.search(_STATED, str(diagnose(run.reference, trace)))
-        if not sizes:
-            continue
+        limits = diagnose(run.reference, trace).table[["token_gain_limit", "token_error_limit"]].max()
         if trace.dtype == torch.bfloat16:
-            stated.append(float(sizes[1]))
+            stated.append(100 * limits["token_gain_limit"])
         by_token = [name for name in trace.modules if trace.output(name).shape[:2] == run.ids.shape]
-        for kind, percent in zip(("gain", "other error"), sizes.groups(), strict=True):
+        for kind, size in zip(("gain", "other error"), limits, strict=True):
             module = draw.choice([name for name in by_token if not re.search("rotary|[qk]_(layer)?norm", name)])
-            tries[kind, is_found(run, run.ids, module, kind, 2 * float(percent) / 100, draw)] += 1
+            tries[kind, is_found(run, run.ids, module, kind, 2 * size, draw)] += 1
     for kind in ("gain", "other error"):
         print(f"{kind}: {tries[kind, True]} of {tries[kind, True] + tries[kind, False]} found")
     print(f"the median stated gain in bfloat16: {torch.tensor(stated).median():.1f}%")

@@ -7,6 +7,7 @@ These are the families on which the thresholds were set. benchmarks/draws_held_o
 import copy
 import random
 import sys
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import NamedTuple
 from unittest.mock import patch
@@ -298,13 +299,25 @@ class Outcome(NamedTuple):
     about: str
     is_rounding: bool
     changes_a_confident_choice: bool
+    changes_experts: bool  # at a tie, the last bit can do that, and then change any choice
     report: Report
 
 
-def _changes_a_confident_choice(sound, trace):
-    best = sound(trace.input_ids).logits.float().topk(2)
+def _logits_and_experts(model, ids):
+    chosen = []
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".gate"):
+                hooks.enter_context(module.register_forward_hook(lambda _, args, out: chosen.append(out[-1].sort()[0])))
+        return model(ids).logits.float(), chosen
+
+
+def _what_it_changes(sound, spoilt, trace):
+    logits, experts = _logits_and_experts(sound, trace.input_ids)
+    best = logits.topk(2)
     is_confident = best.values[..., 0] - best.values[..., 1] > CONFIDENT
-    return bool((is_confident & (trace.output("logits").argmax(-1) != best.indices[..., 0])).any())
+    other_choice = is_confident & (trace.output("logits").argmax(-1) != best.indices[..., 0])
+    return bool(other_choice.any()), not all(map(torch.equal, experts, _logits_and_experts(spoilt, trace.input_ids)[1]))
 
 
 def run_draw(seed, families=TUNING):
@@ -328,5 +341,5 @@ def run_draw(seed, families=TUNING):
             record_as_engine(target.model, ids, steps) if as_engine else record(target.model, ids, decode_steps=steps)
         )
     about = f"seed {seed}: {plant.__name__} {name}, {kind}, {dtype}{', as an engine' * as_engine}"
-    changed = _changes_a_confident_choice(in_dtype(reference_model(kind), dtype), trace)
-    return Outcome(about, is_rounding, changed, diagnose(reference_model(kind), trace))
+    changes = _what_it_changes(in_dtype(reference_model(kind), dtype), target.model, trace)
+    return Outcome(about, is_rounding, *changes, diagnose(reference_model(kind), trace))

@@ -18,7 +18,6 @@ from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.diagnosis.findings import Finding, Gravity, logic_bug, precision_defect
 from aria_tiny_lab.diagnosis.misread import misread_matrix
 
-_MOST_SHARDS = 16
 Hypothesis = Callable[[Fault], Finding | None]
 
 
@@ -215,7 +214,7 @@ def channel_scale(fault: Fault) -> Finding | None:
 
 def shard_scale(fault: Fault) -> Finding | None:
     width = fault.exact.shape[-1]
-    for shards in range(2, _MOST_SHARDS + 1):
+    for shards in range(2, t.MAX_SHARDS + 1):
         if width % shards or width < t.FEW_TOKENS * shards:
             continue
         exact, error = fault.exact.unflatten(-1, (shards, -1)), fault.error.unflatten(-1, (shards, -1))

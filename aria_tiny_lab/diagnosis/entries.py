@@ -28,12 +28,12 @@ def in_floors(candidate: Tensor, baseline: Tensor, exact: Tensor, size: Tensor, 
     return errors / errors.clamp_max(t.DOUBTFUL).mean(-1, keepdim=True).clamp_min(1)
 
 
-def other_first_choice(candidate: Tensor, baseline: Tensor, exact: Tensor, eps: float) -> Tensor:
-    """For each row of logits: whether the candidate's best is further below the true best than rounding explains."""
+def regrets(candidate: Tensor, baseline: Tensor, exact: Tensor, eps: float) -> Tensor:
+    """For each row of logits: how far the candidate's best lies below the true best, in units of the logits' noise."""
     best = exact.topk(min(t.NARROW, exact.shape[-1]))
     regret = best.values[:, 0] - exact.gather(-1, candidate.argmax(-1, keepdim=True))[:, 0]
     noise = (baseline.gather(-1, best.indices) - best.values).abs().nan_to_num(0, 0, 0).amax(-1)
-    return regret > t.TIED * noise.maximum(eps / 2 * best.values[:, 0].abs())
+    return (regret / noise.maximum(eps / 2 * best.values[:, 0].abs())).nan_to_num(0)
 
 
 def typical_gain(candidate: Tensor, exact: Tensor) -> float:

@@ -25,11 +25,11 @@ def rms(values: Tensor) -> float:
     return vector_norm(values, dtype=torch.float64).item() / math.sqrt(values.numel() or math.nan)
 
 
-def _beyond_a_tie(choice: Choice, baseline_scores: Tensor) -> Tensor:
-    """For each token: whether it passed over an option by more than the scores' own noise can explain."""
+def _overturned_margin(choice: Choice, baseline_scores: Tensor) -> Tensor:
+    """For each token: by how much it passed over a better option, as a multiple of the scores' own noise."""
     noise = (baseline_scores - choice.scores).nan_to_num(0).abs().amax(-1)
     least = t.LEAST_EPS * choice.scores.nan_to_num(0, 0, 0).abs().amax(-1)
-    return choice.overturned_by > t.TIED * noise.clamp_min(noise.median()).maximum(least)
+    return (choice.overturned_by / noise.clamp_min(noise.median()).maximum(least)).nan_to_num(0)
 
 
 class _Errors(NamedTuple):
@@ -176,12 +176,15 @@ class Evidence:
         share_of_floor = max(spread / self.floor, self.exact.shape[-1] ** -0.5)
         return t.TOKEN_GAIN * self.eps + t.TOKEN_GAIN_SIGMAS * share_of_floor * self._token_floors
 
+    @property
+    def token_gain_limits(self) -> Tensor:
+        return stretches.harmless_gain(self.baseline_gains, self.eps) + self._gain_by_chance
+
     @cached_property
     def token_limits(self) -> tuple[float, float]:
         """The gain, and the error of any kind, that would be seen in whichever single token hides them best."""
         error_limit = t.OUTLIER * self._token_floors.max().item()
-        gain_limits = stretches.harmless_gain(self.baseline_gains, self.eps) + self._gain_by_chance
-        return min(gain_limits.max().item(), error_limit), error_limit
+        return min(self.token_gain_limits.max().item(), error_limit), error_limit
 
     @cached_property
     def stretch(self) -> Tensor | None:
@@ -205,11 +208,15 @@ class Evidence:
         return entries.in_floors(self.candidate, self.baseline, self.exact, self.size, self.eps)
 
     @cached_property
+    def regrets(self) -> Tensor:
+        if not self.point.is_logits:
+            return torch.zeros_like(self.errors)
+        return entries.regrets(self.candidate, self.baseline, self.exact, self.eps)
+
+    @property
     def other_first_choice(self) -> Tensor:
         """The tokens whose best logit is one that rounding could not have made the best."""
-        if not self.point.is_logits:
-            return torch.zeros_like(self.wrong)
-        return entries.other_first_choice(self.candidate, self.baseline, self.exact, self.eps)
+        return self.regrets > t.TIED
 
     @cached_property
     def _choices(self) -> list[Choice]:
@@ -219,12 +226,14 @@ class Evidence:
         ]
 
     @cached_property
+    def overturned_margins(self) -> Tensor:
+        margins = [_overturned_margin(choice, self._baseline_scores[choice.serial]) for choice in self._choices]
+        return self.pick(torch.stack(margins).amax(0)) if margins else torch.zeros_like(self.errors)
+
+    @property
     def other_experts(self) -> Tensor:
         """The tokens for which the candidate chose an expert that was not tied with the right one."""
-        chose_wrongly = torch.zeros_like(self.judged)
-        for choice in self._choices:
-            chose_wrongly |= _beyond_a_tie(choice, self._baseline_scores[choice.serial])
-        return self.pick(chose_wrongly)
+        return self.overturned_margins > t.TIED
 
     @cached_property
     def tied_tokens(self) -> int:
@@ -247,17 +256,23 @@ class Evidence:
         has_outlier = (self.errors > t.OUTLIER * self._token_floors).any()
         return not within_noise or bool(has_outlier)
 
+    @property
+    def offset_limit(self) -> float:
+        return max(t.OFFSET_FLOORS * self.floor, t.TOO_LARGE * self.baseline_offset, t.NEARLY_ALL * self.error)
+
     def _has_offset(self) -> bool:
-        limit = max(t.OFFSET_FLOORS * self.floor, t.TOO_LARGE * self.baseline_offset, t.OFFSET_SHARE * self.error)
-        return len(self.errors) >= t.TOKENS_FOR_A_TREND and bool(self.offset > limit)
+        return len(self.errors) >= t.TOKENS_FOR_A_TREND and bool(self.offset > self.offset_limit)
+
+    @cached_property
+    def lean_limit(self) -> float:
+        least = t.LEAN * self.eps + entries.rounded_factors(self.point.factors, self.baseline.dtype)
+        return max(least + t.BASELINE_GAIN * abs(self.baseline_gain), self._gain_noise)
 
     def _leans(self) -> bool:
         """A gain under `gain_limit` may come from a few large channels. It counts if the typical entry has it too."""
-        least = t.LEAN * self.eps + entries.rounded_factors(self.point.factors, self.baseline.dtype)
-        limit = max(least + t.BASELINE_GAIN * abs(self.baseline_gain), self._gain_noise)
-        if self.eps <= t.LEAST_EPS or abs(self.gain) <= limit:
+        if self.eps <= t.LEAST_EPS or abs(self.gain) <= self.lean_limit:
             return False
-        return entries.typical_gain(self.candidate, self.exact) * math.copysign(1, self.gain) > limit
+        return entries.typical_gain(self.candidate, self.exact) * math.copysign(1, self.gain) > self.lean_limit
 
     @cached_property
     def values_are_wrong(self) -> bool:

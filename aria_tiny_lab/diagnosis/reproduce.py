@@ -8,6 +8,7 @@ are shifted a little. A control has the size and the bias of the real thing, so 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -38,9 +39,19 @@ from aria_tiny_lab.diagnosis.tape import Operand, Step
 _SHIFTS = (0.823, 0.859, 0.893, 0.927, 1.079, 1.109, 1.163, 1.217)  # one for each control
 _GAINS = (0.7, 1.0, 1.4, 2.0)  # as multiples of a truncation's bias
 _USUAL = (BFLOAT16, FLOAT16, TF32, E4M3, E5M2)  # tried at every operand, where no shortlist can be made
+_SCALE_STEPS = (1.005, 1.0012, 1.0003)
 _FORMATS_AT_ONCE = 3  # keys and values may each have a scale of their own, and the probabilities a third format
 _BLOCKS = (1, 2, 4, 8, 16, 32, 64)  # terms that a kernel may add exactly, before it adds them to its running total
 _SPLITS = (2, 4, 8, 16)  # or the parts into which it may cut the whole sum
+
+
+def _easily_confused(format: Format) -> list[Format]:
+    """The shortlist is made from a sample, on which formats of one width, or of one range, can look alike."""
+    plain = [each for each in FORMATS if each.scale == 1 and not each.sharing]
+    same_range = [
+        each for each in plain if each.mode == format.mode == Mode.FLUSHED and each.smallest == format.smallest
+    ]
+    return list(dict.fromkeys([*(each for each in plain if each.bits == format.bits), *same_range, format]))
 
 
 class Search:
@@ -76,8 +87,9 @@ class Search:
             self._terms[operand] = terms
 
     def _rows(self, result: Tensor) -> Tensor:
-        """As the candidate would have stored it."""
-        rows = self.evidence.pick(self.taped.arrange(result))[:, : self.evidence.exact.shape[-1]]
+        return self._as_stored(self.evidence.pick(self.taped.arrange(result))[:, : self.evidence.exact.shape[-1]])
+
+    def _as_stored(self, rows: Tensor) -> Tensor:
         return rows.to(self.evidence.candidate.dtype).to(self.evidence.exact.dtype)
 
     def run(
@@ -127,11 +139,21 @@ class Search:
         best = min(tried, key=tried.__getitem__, default=None)
         return best if best and tried[best] < (1 - t.WORTH_ADDING) * distance else None
 
-    def _plainest(self, known: list[Rounding], found: Rounding) -> Rounding:
-        """The shortlist is made from a sample, on which formats of the same width can look alike."""
-        alike = [each for each in FORMATS if each.bits == found.format.bits and each.scale == 1 and not each.sharing]
-        trials = [found._replace(format=each) for each in alike if not self._is_harmless(each)]
-        return min([*trials, found], key=lambda each: self._distance(self.run([*known, each])))
+    def _in_the_best_format(
+        self, known: list[Rounding], found: list[Rounding], formats: list[Format]
+    ) -> list[Rounding]:
+        """Of equally good ones, the first."""
+        trials = [
+            [each._replace(format=format) for each in found] for format in formats if not self._is_harmless(format)
+        ]
+        return min(trials, key=lambda trial: self._distance(self.run(known + trial)))
+
+    def _with_its_scale(self, known: list[Rounding], found: Rounding) -> Rounding:
+        """The shortlist knows a fixed scale only roughly."""
+        for step in _SCALE_STEPS if found.format.scale != 1 else ():
+            formats = [replace(found.format, scale=found.format.scale * step**power) for power in range(-2, 3)]
+            (found,) = self._in_the_best_format(known, [found], formats)
+        return found
 
     def _adding(self, found: list[Rounding], trials: Iterable[Rounding]) -> list[Rounding]:
         """Each trial in turn is kept if it brings the result nearer."""
@@ -163,6 +185,7 @@ class Search:
         controls = [self._distance(self.run(known + added, added, on_other_levels(shift))) for shift in _SHIFTS]
         if added[0].format.mode == Mode.TRUNCATED:
             gains = [self._distance(self.run(known + added, added, as_a_gain(times))) for times in _GAINS]
+            gains.append(self._distance(self._as_stored(self.evidence.exact * (1 + self.evidence.gain))))
             if min(gains) < distance:
                 return False
         typical, spread = statistics.median(controls), statistics.stdev(controls)
@@ -185,9 +208,12 @@ class Search:
         known: list[Rounding] = []
         rows = self.unchanged
         for _ in range(_FORMATS_AT_ONCE):
-            first = self._nearest(known, self._suspects(known, rows), self._distance(rows))
-            added = self._spread(known, self._plainest(known, first)) if first else []
-            if not added or not self._beats_its_controls(known, added):
+            suspects = [self._with_its_scale(known, each) for each in self._suspects(known, rows)]
+            first = self._nearest(known, suspects, self._distance(rows))
+            if first is None:
+                break
+            added = self._in_the_best_format(known, self._spread(known, first), _easily_confused(first.format))
+            if not self._beats_its_controls(known, added):
                 break
             known += added
             rows = self.run(known)
@@ -211,7 +237,7 @@ class Search:
 
     def _of_a_sum(self) -> list[Rounding]:
         """Only the first outputs of a product are summed coarsely, so the rest has to look like them in size."""
-        if self.evidence.error > t.LARGEST_ROUNDING_ERROR or len(self._terms) > 1 or self.taped.is_exact:
+        if len(self._terms) > 1 or self.taped.is_exact:
             return []
         error = self._misfit(self.unchanged)
         for trial in self._coarse_sums():

@@ -8,6 +8,7 @@ candidate gave. Every later pass keeps those choices, and `Evidence` checks that
 import itertools
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -67,33 +68,42 @@ def _limit(errors: Tensor, first: Choice, real: Tensor, eps: float) -> float:
     return max(t.FLIP_EPS * eps, t.FLIP_OVER_USUAL * usual)
 
 
+def _trials(choice: Choice, recorded: Tensor | None, is_final: bool) -> list[tuple[Tensor, Tensor]]:
+    """Where the trace holds the candidate's experts, they are the one trial. In the end they are taken, tied or not."""
+    if recorded is None:
+        return _alternatives(choice)
+    exists = ((recorded >= 0) & (recorded < choice.scores.shape[-1])).all(-1)
+    theirs = replace(choice, chosen=torch.where(exists[..., None], recorded, choice.chosen))
+    return [(theirs.chosen, exists if is_final else theirs.overturned_by <= choice.narrow_margin)]
+
+
 def _search(seen: _Seen, real: Tensor, eps: float) -> Generator[Steering, _Seen, None]:
     """Yields the choices to try in the next pass, and is sent what that pass showed."""
     limits = [_limit(errors, seen.choices[-1], real, eps) for errors in seen.errors]
 
     def distance_in(seen: _Seen) -> Tensor:
-        return torch.stack([errors / limit for errors, limit in zip(seen.errors, limits, strict=True)]).sum(0) * real
+        """Above 1 for a token that does not yet give what the candidate gave."""
+        return torch.stack([errors / limit for errors, limit in zip(seen.errors, limits, strict=True)]).amax(0) * real
 
-    steering: Steering = {}
-    distance = distance_in(seen)
-    for number in range(len(seen.choices)):
+    steering = {choice.serial: torch.full_like(choice.chosen, OWN) for choice in seen.choices}
+    distance, last = distance_in(seen), len(seen.choices) - 1
+    # Another group can hide a tie between experts, so a router with groups has its experts tried before them too.
+    order = [last] * bool(last) + list(range(last + 1))
+    for turn, number in enumerate(order):
         if not (distance > 1).any():
-            break
-        choice, is_stale = seen.choices[number], False
-        adopted = torch.full_like(choice.chosen, OWN)
-        trials = _alternatives(choice)
-        if number == len(seen.choices) - 1 and seen.recorded is not None:
-            trials = [(seen.recorded, ((seen.recorded >= 0) & (seen.recorded < choice.scores.shape[-1])).all(-1))]
-        for experts, is_near in trials:
+            return
+        choice, is_stale, is_final = seen.choices[number], False, turn == len(order) - 1
+        adopted = steering[choice.serial]
+        for experts, is_near in _trials(choice, seen.recorded if number == last else None, is_final):
             trying = (distance > 1) & is_near
             if not trying.any():
                 break
             seen = yield steering | {choice.serial: torch.where(trying[..., None], experts, adopted)}
-            is_nearer = trying & (distance_in(seen) < distance)
+            to_beat = 1 if number == last and not is_final else distance
+            is_nearer = trying & (distance_in(seen) < to_beat)
             adopted[is_nearer] = experts[is_nearer]
             distance = torch.where(is_nearer, distance_in(seen), distance)
             is_stale = bool((trying & ~is_nearer).any())
-        steering[choice.serial] = adopted
         if is_stale:
             seen = yield steering
 

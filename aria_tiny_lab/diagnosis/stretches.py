@@ -41,7 +41,7 @@ def too_large(errors: Tensor, floors: Tensor) -> Tensor | None:
     squares = (errors / (t.STRETCH_TOO_LARGE * floors)).square()
     if not (squares > 1).any():
         return None
-    return _worst({n: _means(squares, n) for n in _lengths(len(errors), t.SHORTEST_STRETCH)}, len(errors))
+    return _worst({n: _means(squares, n) for n in _lengths(len(errors), t.FEW_TOKENS)}, len(errors))
 
 
 def harmless_gain(baseline_gain: Gain, eps: float) -> Gain:

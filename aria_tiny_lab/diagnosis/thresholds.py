@@ -60,6 +60,7 @@ FIT_FLOORS = 3  # this many floors,
 FIT_SHARE = 0.03  # or this share of the error,
 FIT_MAX_SHARE = 0.8  # and never more than this share.
 TOKENS_FOR_A_TREND = 8
+MAX_SHARDS = 16
 WEIGHTS_DIFFER = 1e-5
 FLOAT16_UNDERFLOW = 2.0**-24
 LOW_RANK = 0.05  # the least singular value of a sampled error over the largest; random errors give about 0.4

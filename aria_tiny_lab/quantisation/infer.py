@@ -75,18 +75,24 @@ def _int_grid(samples: Tensor, tops: Tensor, block: Block) -> Grid:
     return Grid("int", bits, block, symmetric=bool(tops.max() <= (1 + _CODE_SLACK) * 2 ** (bits - 1)))
 
 
+def _offset_grid(steps: Tensor, block: Block) -> Grid:
+    return OffsetGrid("int", int(steps[steps > 0].median()).bit_length(), block, symmetric=False)
+
+
 def _grid_of(samples: Tensor, block: Block) -> Grid | None:
     """`samples` is [blocks, values]. Small whole numbers are floats of few bits too, so they are tried first."""
-    tops = _top_codes(samples)
+    tops, steps = _top_codes(samples), _steps_spanned(samples)
     if _most((tops > 0) & (tops <= _FEW_LEVELS)):
         return _int_grid(samples, tops, block)
+    if _most((steps > 0) & (steps < _FEW_LEVELS)):
+        return _offset_grid(steps, block)
     for kind in reversed(FLOATS):
         if _most(_are_scaled_floats(samples, kind) & ~_have_few_levels(samples)):
             return Grid(kind, 8, block)
     if _most(tops > 0):
         return _int_grid(samples, tops, block)
-    if _most((steps := _steps_spanned(samples)) > 0):
-        return OffsetGrid("int", int(steps[steps > 0].median()).bit_length(), block, symmetric=False)
+    if _most(steps > 0):
+        return _offset_grid(steps, block)
     return Grid("int", 4, block) if _most(_have_few_levels(samples)) else None
 
 
@@ -127,14 +133,12 @@ def grids_of(weight: Tensor) -> Iterator[Grid]:
 
 
 def grids_that_give(weight: Tensor, original: Tensor) -> Iterator[Grid]:
-    """In bfloat16, 8-bit levels with an offset cannot be read off the values. Rounding the original again finds them."""
-    rows = slice(_SAMPLED_BLOCKS)
-    weight, original = _first_matrix(weight)[rows].float(), _first_matrix(original)[rows].float()
+    """In bfloat16, 8-bit levels with an offset cannot be read off the values. Rounding the original finds them."""
+    weight, original = (_first_matrix(each)[:_SAMPLED_BLOCKS].float() for each in (weight, original))
+    was_changed = original.bfloat16() != weight
     for block in (PER_ROW, *((1, size) for size in _GROUPS)):
         grid = OffsetGrid("int", 8, block, symmetric=False)
-        if _most(grid.quantise(original).values().bfloat16().flatten() == weight.flatten()) and not _most(
-            (original.bfloat16() == weight).flatten()
-        ):
+        if _most((grid.quantise(original).values().bfloat16() == weight)[was_changed]):
             yield grid
 
 
