@@ -74,10 +74,10 @@ class DeclaredRounding:
     @contextmanager
     def applied_to(self, model: Model) -> Iterator[None]:
         with ExitStack() as stack:
-            sources = {sys.modules[type(module).__module__] for module in model.modules()} if self.attention else set()
-            for source in sources:
-                if own := getattr(source, _ATTENTION, None):
-                    stack.enter_context(patch.object(source, _ATTENTION, partial(_attend, own, self.attention)))
+            if self.attention:
+                for source in {sys.modules[type(module).__module__] for module in model.modules()}:
+                    if own := getattr(source, _ATTENTION, None):
+                        stack.enter_context(patch.object(source, _ATTENTION, partial(_attend, own, self.attention)))
             if self.products:
                 stack.enter_context(_RoundingProducts(self.products))
             yield

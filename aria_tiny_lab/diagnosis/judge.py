@@ -53,8 +53,13 @@ class Judge:
         self._suspects: list[tuple[Evidence, Row]] = []  # faults that wait for the next forced value to confirm them
 
     def keep_baseline(self, point: Point) -> None:
-        is_same = point.reference.dtype == point.candidate.dtype and torch.equal(point.reference, point.candidate)
-        self._baselines[point.key] = point.candidate if is_same else point.reference.clone()
+        baseline = point.reference
+        if (
+            point.is_norm and point.candidate.dtype == self.trace.dtype
+        ):  # a float32 norm may leave its cast to the caller
+            baseline = baseline.to(self.trace.dtype)
+        is_same = baseline.dtype == point.candidate.dtype and torch.equal(baseline, point.candidate)
+        self._baselines[point.key] = point.candidate if is_same else baseline.clone()
         self._baseline_scores |= {choice.serial: choice.scores for choice in point.choices}
 
     def judge(self, point: Point) -> None:
