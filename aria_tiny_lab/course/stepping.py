@@ -27,7 +27,7 @@ def _halves(step: Step, is_cast: bool) -> str:
     """The register's 32 bits. The upper half is spaced into sign, exponent and mantissa."""
     bits = f"{step.bits:032b}"
     upper = f"{bits[0]} {bits[1:9]} {bits[9:16]}"
-    lower_title = "lower half: now the next value" if is_cast else "lower half: 16 more bits"
+    lower_title = "lower half: now another value" if is_cast else "lower half: 16 more bits"
     return (
         f'<div class="lab-bits"><div><small>{step.register}, upper half: a bfloat16</small>{upper}</div>'
         f"<div><small>{lower_title}</small>{bits[16:]}</div></div>"

@@ -90,7 +90,7 @@ def test_stepping_through_the_assembly_shows_the_lower_half_go(page, base):
     for _ in range(3):
         steps.locator("input").press("ArrowRight")
     assert steps.locator("li[aria-current]:visible").inner_text().startswith("v_perm_b32")
-    assert "now the next value" in steps.locator(".lab-bits:visible").inner_text()
+    assert "now another value" in steps.locator(".lab-bits:visible").inner_text()
 
 
 def test_a_slider_changes_its_figure(page, base):

@@ -18,7 +18,7 @@ HEADERS = {
 def _title(tables: tuple[pd.DataFrame, ...]) -> str:
     """A GPU's drift is measured. An interpreter's is interpreted and an emulation's emulated, wherever they ran."""
     ways = sorted({f"{table.attrs['label']} on {table.attrs['ran_on']}" for table in tables})
-    return f"Drift from vLLM's native kernel, {' and '.join(ways)}"
+    return "Drift from vLLM's native kernel, " + "\nand ".join(ways)
 
 
 def drift_figure(*tables: pd.DataFrame) -> Figure:
@@ -28,7 +28,8 @@ def drift_figure(*tables: pd.DataFrame) -> Figure:
     figure, (left, right) = new_figure(2, height=3.9)
     for table, colour in zip(tables, (RED, BLUE, GREEN, PURPLE, ORANGE), strict=False):
         about, kernel = table.attrs["provenance"], table.attrs["kernel"]
-        label = literal(f"{kernel} ({table.attrs['label']}) against {table.attrs['native']}, {about['model']}")
+        kernels = literal(f"{kernel} ({table.attrs['label']}) against {table.attrs['native']}")
+        label = f"{kernels},\nin {literal(about['model'])}"  # two lines, so that it fits on a phone
         for ax, experiment, column, style in (
             (left, "chain", "h_drift_max", "o-"),
             (right, "model", "out_relative_median", "o-"),
