@@ -13,11 +13,11 @@ from aria_tiny_lab.diagnosis.evidence import Evidence
 from aria_tiny_lab.diagnosis.fault import Fault
 from aria_tiny_lab.diagnosis.findings import UNEXPLAINED, Finding, precision_defect
 from aria_tiny_lab.diagnosis.inside import site_inside
-from aria_tiny_lab.diagnosis.random_rounding import could_be_random, last_cast, random_rounding
+from aria_tiny_lab.diagnosis.random_rounding import could_be_random, either_way, last_cast, random_rounding
 from aria_tiny_lab.diagnosis.replay import Pass
 from aria_tiny_lab.diagnosis.reproduce import Search
 from aria_tiny_lab.diagnosis.rounding import Rounding
-from aria_tiny_lab.diagnosis.rounding_causes import overflowed, reproduced
+from aria_tiny_lab.diagnosis.rounding_causes import out_of_range, reproduced, rounded_either_way
 from aria_tiny_lab.diagnosis.vision import place_in_tower
 from aria_tiny_lab.tracing.matmul import full_float32_products
 
@@ -58,11 +58,16 @@ def _reproduced(fault: Fault, formula: Finding | None) -> Finding | None:
         sentence = f"overflow: even the reference is not finite in this dtype. Its exact values reach {largest:.3g}."
         return precision_defect("overflow", sentence, largest=largest)
     for search in _searches(fault, evidence):
-        if overflow := search.overflow():
-            return overflowed(search, overflow)
-        roundings = search.roundings() if math.isfinite(evidence.error) else []
+        if rounding := search.out_of_range():
+            return out_of_range(search, rounding)
+        if not math.isfinite(evidence.error):
+            continue
+        roundings = search.roundings()
         if roundings and not (formula and _fits_better(formula, search, roundings)):
             return reproduced(search, roundings)
+        has_enough = len(evidence.errors) >= t.TOKENS_FOR_A_TREND
+        if has_enough and (rounding := either_way(search)):
+            return rounded_either_way(search, rounding)
     return last_cast(evidence) if math.isfinite(evidence.error) else None
 
 

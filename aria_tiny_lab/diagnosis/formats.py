@@ -21,6 +21,7 @@ _STATIC_SCALES = 32  # between 1 and 2. The nearest is within 1.1% of any scale,
 class Mode(StrEnum):
     NEAREST = "nearest"
     TRUNCATED = "truncated"  # toward zero
+    AWAY = "away"  # from zero. A random rounding gives either this or the truncated value
     FLUSHED = "flushed"  # to nearest, but what lies below the smallest normal value becomes zero
 
 
@@ -57,9 +58,12 @@ def to_levels(values: Tensor, bits: Tensor | int, smallest: Tensor | float, mode
     """`bits` and `smallest` may be tensors, which tries many formats at once."""
     magnitude = values.abs().clamp_min(smallest)
     step = magnitude / magnitude.frexp().mantissa * 2.0 ** (-1 - bits)
-    rounded = (values / step).trunc() if mode == Mode.TRUNCATED else (values / step).round()
-    rounded = rounded * step
-    return rounded * (rounded.abs() >= smallest) if mode == Mode.FLUSHED else rounded
+    steps = values / step
+    if mode == Mode.TRUNCATED:
+        return steps.trunc() * step
+    if mode == Mode.AWAY:
+        return steps.abs().ceil() * steps.sign() * step
+    return steps.round() * step * (values.abs() >= smallest if mode == Mode.FLUSHED else 1)
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,7 @@ INT8 = _integer(8)
 OF_DTYPE = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 # Those that a value can outgrow. Some kernels clamp it, and others let it become infinite or NaN.
 BOUNDED = [replace(each, saturates=choice) for each in (FLOAT16, E4M3) for choice in (False, True)]
+SHALLOW = [FLOAT16, replace(FLOAT16, mode=Mode.FLUSHED)]  # those that a value can be too small for
 
 
 def _all_formats() -> Iterator[Format]:

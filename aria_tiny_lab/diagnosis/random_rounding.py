@@ -4,6 +4,7 @@ Such an error is small, is spread evenly over the tokens and the channels, and s
 A wrong formula fails one of these, since it is a smooth function of the values that it was given.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,19 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from aria_tiny_lab.diagnosis import thresholds as t
+from aria_tiny_lab.diagnosis.declared import PRODUCTS
 from aria_tiny_lab.diagnosis.evidence import Evidence, rms
 from aria_tiny_lab.diagnosis.findings import Finding, precision_defect
+from aria_tiny_lab.diagnosis.formats import Format, Mode
 from aria_tiny_lab.diagnosis.replay import Taped
+from aria_tiny_lab.diagnosis.reproduce import Search
+from aria_tiny_lab.diagnosis.rounding import Rounding
 from aria_tiny_lab.diagnosis.tape import Operand, Step
 from aria_tiny_lab.diagnosis.wording import percent
 from aria_tiny_lab.kernels.casts import mantissa_bits
 
 _NUDGE = 2.0**-10  # small enough for the output to move in proportion, and large beside float32's own rounding
+_PROBE_BITS = 5
 _MOST_TOKENS = 512  # whose pairs are compared
 
 
@@ -49,6 +55,31 @@ def last_cast(evidence: Evidence) -> Finding | None:
     if bits < full and (lost.abs() < 1).double().mean() > t.NEARLY_ALL:
         sentence = f"too few bits: values keep {bits + 1} significant bits, where the reference keeps {full + 1}."
         return precision_defect("too few bits", sentence, bits=bits + 1)
+    return None
+
+
+def either_way(search: Search) -> Rounding | None:
+    """Where each output follows from one value, it must be what rounding that value down gives, or else up."""
+    evidence = search.evidence
+    if any(step.operation in PRODUCTS for step in search.steps.values()):
+        return None
+    for operand in search.sizes:
+
+        def run(bits: int, mode: Mode, operand: Operand = operand) -> Tensor:
+            return search.run([Rounding(Format("", bits, mode=mode), each) for each in search.readers_of(operand)])
+
+        probe = rms(vector_norm(run(_PROBE_BITS, Mode.TRUNCATED) - search.unchanged, dim=-1) / evidence.size)
+        if not 0 < probe < math.inf:
+            continue
+        likely = round(_PROBE_BITS - math.log2(evidence.error / probe))  # each further bit halves the error
+        for bits in range(max(likely - 2, 1), likely + 2):
+            down, up = run(bits, Mode.TRUNCATED), run(bits, Mode.AWAY)
+            is_down = (evidence.candidate - down).abs() < (evidence.candidate - up).abs()
+            share_down = is_down[down != up].float().mean()
+            goes_both_ways = 1 - t.NEARLY_ALL < share_down < t.NEARLY_ALL  # or else it could be a gain
+            left = search.left_by(torch.where(is_down, down, up))
+            if goes_both_ways and left < t.EXACTLY_REPRODUCED * search.left_by(search.unchanged):
+                return Rounding(Format("", bits), operand)
     return None
 
 

@@ -5,6 +5,7 @@ if it comes much nearer to the candidate than its *controls* do: the same roundi
 are shifted a little. A control has the size and the bias of the real thing, so a bug cannot pass by resembling those.
 """
 
+import itertools
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ from aria_tiny_lab.diagnosis.formats import (
     FLOAT16,
     FORMATS,
     OF_DTYPE,
+    SHALLOW,
     TF32,
     Format,
     Mode,
@@ -39,6 +41,7 @@ from aria_tiny_lab.diagnosis.tape import Operand, Step
 _SHIFTS = (0.823, 0.859, 0.893, 0.927, 1.079, 1.109, 1.163, 1.217)  # one for each control
 _GAINS = (0.7, 1.0, 1.4, 2.0)  # as multiples of a truncation's bias
 _USUAL = (BFLOAT16, FLOAT16, TF32, E4M3, E5M2)  # tried at every operand, where no shortlist can be made
+_BYTES_FOR_A_VALUE = 16  # itself, its gradient, and as much again to spare
 _SCALE_STEPS = (1.005, 1.0012, 1.0003)
 _FORMATS_AT_ONCE = 3  # keys and values may each have a scale of their own, and the probabilities a third format
 _BLOCKS = (1, 2, 4, 8, 16, 32, 64)  # terms that a kernel may add exactly, before it adds them to its running total
@@ -61,11 +64,11 @@ class Search:
         self.evidence, self.taped, self.tape = evidence, taped, taped.tape
         self.steps: dict[Operand, Step] = {}
         self.largest: dict[Operand, float] = {}
-        self._bytes: dict[Operand, int] = {}
+        self.sizes: dict[Operand, int] = {}  # how many values each tensor has
         self._constants: list[Operand] = []
         self._terms: dict[Operand, int] = {}
         self._result = self.tape.visit(self._note)
-        self.fits_in_memory = sum(self._bytes.values()) < psutil.virtual_memory().available / 4
+        self.fits_in_memory = _BYTES_FOR_A_VALUE * sum(self.sizes.values()) < psutil.virtual_memory().available
         if self.fits_in_memory:
             self.tape.keep_results()
         self.unchanged = self._rows(self._result)
@@ -79,7 +82,7 @@ class Search:
         if isinstance(value, float):
             self._constants += [operand] * (operand not in self._constants)
             return
-        self._bytes[operand] = self._bytes.get(operand, 0) + value.nbytes
+        self.sizes[operand] = self.sizes.get(operand, 0) + value.numel()
         least, greatest = (abs(each.item()) for each in value.aminmax())
         if max(least, greatest) < torch.finfo(value.dtype).max / 2:  # or else it is a mask
             self.largest[operand] = max(self.largest.get(operand, 0), least, greatest)
@@ -121,7 +124,7 @@ class Search:
         direction = misfit * self._weights
         size = direction.abs().max().clamp_min(torch.finfo(direction.dtype).tiny)
         energy = (misfit.square().sum() / size).item()
-        suspects = [Rounding(format, operand) for operand in self._bytes for format in _USUAL]
+        suspects = [Rounding(format, operand) for operand in self.sizes for format in _USUAL]
         if self.fits_in_memory:  # a backward pass holds on to every operand
             with suppress(RuntimeError):  # an operation may have no gradient
                 suspects = shortlist(self.tape, known, self._at_the_result(direction / size), energy)
@@ -133,11 +136,19 @@ class Search:
             for format in (BFLOAT16, FLOAT16):
                 yield from (Rounding(format, operand, block) for block in sorted(blocks) if block < terms)
 
-    def _nearest(self, known: list[Rounding], suspects: Iterable[Rounding], distance: float) -> Rounding | None:
-        """The one that brings the result nearest to the candidate's, if any brings it nearer."""
-        tried = {each: self._distance(self.run([*known, each])) for each in suspects}
-        best = min(tried, key=tried.__getitem__, default=None)
-        return best if best and tried[best] < (1 - t.WORTH_ADDING) * distance else None
+    def readers_of(self, operand: Operand) -> list[Operand]:
+        """All that take the same value, as a cosine and a sine take one angle."""
+        maker = self.steps[operand].maker_of(operand.argument)
+        same = [other for other in self.sizes if self.steps[other].maker_of(other.argument) is maker]
+        return same if maker else [operand]
+
+    def _nearest(self, known: list[Rounding], suspects: list[Rounding], distance: float) -> list[Rounding]:
+        """The one that brings the result nearest to the candidate's, alone or wherever its value is read."""
+        trials = [(each,) for each in suspects]
+        trials += [tuple(each._replace(where=other) for other in self.readers_of(each.where)) for each in suspects]
+        tried = {trial: self._distance(self.run([*known, *trial])) for trial in dict.fromkeys(trials)}
+        best = min(tried, key=tried.__getitem__, default=())
+        return list(best) if best and tried[best] < (1 - t.WORTH_ADDING) * distance else []
 
     def _in_the_best_format(
         self, known: list[Rounding], found: list[Rounding], formats: list[Format]
@@ -165,13 +176,13 @@ class Search:
                     found, distance = [*found, trial], nearer
         return found
 
-    def _spread(self, known: list[Rounding], first: Rounding) -> list[Rounding]:
+    def _spread(self, known: list[Rounding], first: list[Rounding]) -> list[Rounding]:
         """A kernel seldom rounds only one thing, so try the same format at every other operand."""
-        found = [*known, first]
+        found = known + first
         if self._leaves_only_noise(self.run(found)):
-            return [first]
+            return first
         taken = [each.where for each in found]
-        others = [Rounding(first.format, operand) for operand in self._bytes if operand not in taken]
+        others = [Rounding(first[0].format, operand) for operand in self.sizes if operand not in taken]
         distance = self._distance(self.run(found))
         alone = {each: self._distance(self.run([*found, each])) for each in others}
         found = self._adding(found, sorted((each for each in others if alone[each] < distance), key=alone.__getitem__))
@@ -189,9 +200,9 @@ class Search:
             if min(gains) < distance:
                 return False
         typical, spread = statistics.median(controls), statistics.stdev(controls)
-        if distance < t.EXACTLY_REPRODUCED * typical:
-            return self._leaves_only_noise(rows) or spread < t.CONTROLS_AGREE * typical
-        return spread < t.CONTROLS_AGREE * typical and distance < typical - t.CONTROL_SIGMAS * spread
+        if sum(self.sizes[each.where] for each in added) < t.MANY_VALUES:  # a few can match by chance
+            return distance < t.EXACTLY_REPRODUCED * typical and self._leaves_only_noise(rows)
+        return distance < max(t.MOST * min(controls), typical - t.CONTROL_SIGMAS * spread)
 
     def left_by(self, rows: Tensor) -> float:
         return rms(vector_norm(self.evidence.candidate - rows, dim=-1) / self.evidence.size)
@@ -210,9 +221,9 @@ class Search:
         for _ in range(_FORMATS_AT_ONCE):
             suspects = [self._with_its_scale(known, each) for each in self._suspects(known, rows)]
             first = self._nearest(known, suspects, self._distance(rows))
-            if first is None:
+            if not first:
                 break
-            added = self._in_the_best_format(known, self._spread(known, first), _easily_confused(first.format))
+            added = self._in_the_best_format(known, self._spread(known, first), _easily_confused(first[0].format))
             if not self._beats_its_controls(known, added):
                 break
             known += added
@@ -249,19 +260,23 @@ class Search:
                 return [trial]
         return []
 
-    def overflow(self) -> Rounding | None:
+    def out_of_range(self) -> Rounding | None:
         """A value that outgrows its format spoils its whole token, so it is enough to find the same tokens spoilt."""
         wrong = self.evidence.wrong
-        for format in BOUNDED:
-            for operand in [operand for operand, largest in self.largest.items() if largest > format.largest]:
-                rounding = Rounding(format, operand)
-                rows = self.run([rounding])
-                is_broken, broken = ~self.evidence.candidate.isfinite().all(-1), ~rows.isfinite().all(-1)
-                if is_broken.any() and (is_broken & broken).sum() > t.MOST * (is_broken | broken).sum():
-                    return rounding
-                left = vector_norm((self.evidence.candidate - rows)[wrong])
-                if left < t.EXACTLY_REPRODUCED * vector_norm((self.evidence.candidate - self.unchanged)[wrong]):
-                    return rounding
+        too_large = [
+            (each, operand) for each in BOUNDED for operand, most in self.largest.items() if most > each.largest
+        ]
+        too_small = [
+            (each, operand) for each in SHALLOW for operand, most in self.largest.items() if 0 < most < each.smallest
+        ]
+        for rounding in itertools.starmap(Rounding, too_large + too_small):
+            rows = self.run([rounding])
+            is_broken, broken = ~self.evidence.candidate.isfinite().all(-1), ~rows.isfinite().all(-1)
+            if is_broken.any() and (is_broken & broken).sum() > t.MOST * (is_broken | broken).sum():
+                return rounding
+            left = vector_norm((self.evidence.candidate - rows)[wrong])
+            if left < t.EXACTLY_REPRODUCED * vector_norm((self.evidence.candidate - self.unchanged)[wrong]):
+                return rounding
         return None
 
     def roundings(self) -> list[Rounding]:

@@ -32,7 +32,7 @@ def _words(search: Search, rounding: Rounding) -> str:
     name = step.names.get(argument, "")
     if isinstance(constant := step.arguments[argument], float):
         return f"the constant {constant:.4g}"
-    maker = step.maker_of(argument)
+    maker = getattr(step.maker_of(argument), "operation", None)
     if maker == "softmax":
         return "the softmax's probabilities"
     meanings = [meaning for pattern, meaning in _MEANINGS.items() if re.fullmatch(pattern, name)]
@@ -69,8 +69,19 @@ def reproduced(search: Search, roundings: list[Rounding]) -> Finding:
     return replace(finding, rounded=tuple(rounded))
 
 
-def overflowed(search: Search, rounding: Rounding) -> Finding:
+def rounded_either_way(search: Search, rounding: Rounding) -> Finding:
+    what, bits = _words(search, rounding), rounding.format.bits + 1
+    sentence = f"too few bits: rounding {what} to {bits} significant bits, up or down at random, gives this error."
+    return precision_defect("too few bits", sentence, bits=bits)
+
+
+def out_of_range(search: Search, rounding: Rounding) -> Finding:
     largest, format = search.largest[rounding.where], rounding.format
+    if largest < format.smallest:
+        sentence = (
+            f"underflow: {_words(search, rounding)} is at most {largest:.3g}, which is too small for {format.name}."
+        )
+        return precision_defect("underflow", sentence, largest=largest)
     outcome = "is clamped" if format.saturates else "becomes infinite"
     sentence = f"overflow: {_words(search, rounding)} reaches {largest:.3g}, which {outcome} in {format.name}."
     return precision_defect("overflow", sentence, largest=largest)

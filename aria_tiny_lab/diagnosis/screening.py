@@ -25,7 +25,8 @@ _MOST_VALUES = 2**18  # a larger operand is cut to some of its rows, before its 
 _BIAS_SHARE = 0.6  # of a truncation's error, roughly
 _SHARES = (0.02, 2.0)  # of the error, that a rounding may seem to explain
 
-_FIXED = {mode: [each for each in FORMATS if each.mode == mode and not each.sharing] for mode in Mode}
+_MODES = (Mode.NEAREST, Mode.TRUNCATED, Mode.FLUSHED)
+_FIXED = {mode: [each for each in FORMATS if each.mode == mode and not each.sharing] for mode in _MODES}
 _SCALED = [each for each in FORMATS if each.sharing]
 _IN_ORDER = [*(each for formats in _FIXED.values() for each in formats), *_SCALED]
 _TRUNCATES = torch.tensor([each.mode == Mode.TRUNCATED and not each.sharing for each in _IN_ORDER])
@@ -35,7 +36,7 @@ def _column(formats: list[Format], field: str) -> Tensor:
     return torch.tensor([[float(getattr(each, field))] for each in formats])
 
 
-_COLUMNS = {mode: [_column(_FIXED[mode], field) for field in ("bits", "smallest", "scale")] for mode in Mode}
+_COLUMNS = {mode: [_column(_FIXED[mode], field) for field in ("bits", "smallest", "scale")] for mode in _MODES}
 
 
 class _Match(NamedTuple):

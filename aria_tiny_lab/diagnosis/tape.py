@@ -52,12 +52,14 @@ class Step:
     def operation(self) -> str:
         return getattr(self.function, "__name__", "").strip("_")
 
-    def maker_of(self, argument: int | str) -> str | None:
-        """The operation that computed an argument, whatever has moved it since."""
+    def maker_of(self, argument: int | str) -> "Step | None":
+        """The step that computed an argument, whatever has moved it since."""
         value = self.arguments.get(argument)
+        if type(value) in (list, tuple):  # the parts of a concatenation
+            value = value[0]  # type: ignore[index]
         if not isinstance(value, Result):
             return None
-        return value.step.operation if value.step.operation not in _MOVES else value.step.maker_of(0)
+        return value.step if value.step.operation not in _MOVES else value.step.maker_of(0)
 
     def call(self, arguments: dict[int | str, Any]) -> Any:
         if self.is_in_place:
