@@ -26,9 +26,13 @@ _SYMPTOMS = ("position", "bias")
 
 
 def _affected(fault: Fault) -> Evidence:
-    """A cache may round only what decoding reads from it."""
-    is_only_in_decoding = fault.prefill_is_right and fault.decoded.any()
-    return fault.evidence.among(fault.decoded) if is_only_in_decoding else fault.evidence
+    """The prefill's tokens, or else the decoded ones. The two may run other kernels, and get other scales."""
+    if not fault.decoded.any():
+        return fault.evidence
+    if fault.prefill_is_right:
+        return fault.evidence.among(fault.decoded)
+    prefill = fault.evidence.among(~fault.decoded)
+    return prefill if prefill.error * t.DECLARED_FLOORS > fault.evidence.error else fault.evidence
 
 
 def _searches(fault: Fault, evidence: Evidence) -> Iterator[Search]:

@@ -72,7 +72,8 @@ def either_way(search: Search) -> Rounding | None:
         if not 0 < probe < math.inf:
             continue
         likely = round(_PROBE_BITS - math.log2(evidence.error / probe))  # each further bit halves the error
-        for bits in range(max(likely - 2, 1), likely + 2):
+        doubt = 2 if search.sizes[operand] >= t.MANY_VALUES else 4  # the size of a few errors says less
+        for bits in range(max(likely - doubt, 1), likely + doubt):
             down, up = run(bits, Mode.TRUNCATED), run(bits, Mode.AWAY)
             is_down = (evidence.candidate - down).abs() < (evidence.candidate - up).abs()
             share_down = is_down[down != up].float().mean()

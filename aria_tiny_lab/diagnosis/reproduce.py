@@ -6,6 +6,7 @@ are shifted a little. A control has the size and the bias of the real thing, so 
 """
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -40,8 +41,10 @@ from aria_tiny_lab.diagnosis.tape import Operand, Step
 
 _SHIFTS = (0.823, 0.859, 0.893, 0.927, 1.079, 1.109, 1.163, 1.217)  # one for each control
 _GAINS = (0.7, 1.0, 1.4, 2.0)  # as multiples of a truncation's bias
+_PLAIN = [each for each in FORMATS if each.scale == 1 and not each.sharing]
 _USUAL = (BFLOAT16, FLOAT16, TF32, E4M3, E5M2)  # tried at every operand, where no shortlist can be made
 _BYTES_FOR_A_VALUE = 16  # itself, its gradient, and as much again to spare
+_ALIKE = 0.1  # of formats whose distances are this near, the plainest is named
 _SCALE_STEPS = (1.005, 1.0012, 1.0003)
 _FORMATS_AT_ONCE = 3  # keys and values may each have a scale of their own, and the probabilities a third format
 _BLOCKS = (1, 2, 4, 8, 16, 32, 64)  # terms that a kernel may add exactly, before it adds them to its running total
@@ -50,11 +53,10 @@ _SPLITS = (2, 4, 8, 16)  # or the parts into which it may cut the whole sum
 
 def _easily_confused(format: Format) -> list[Format]:
     """The shortlist is made from a sample, on which formats of one width, or of one range, can look alike."""
-    plain = [each for each in FORMATS if each.scale == 1 and not each.sharing]
     same_range = [
-        each for each in plain if each.mode == format.mode == Mode.FLUSHED and each.smallest == format.smallest
+        each for each in _PLAIN if each.mode == format.mode == Mode.FLUSHED and each.smallest == format.smallest
     ]
-    return list(dict.fromkeys([*(each for each in plain if each.bits == format.bits), *same_range, format]))
+    return list(dict.fromkeys([*(each for each in _PLAIN if each.bits == format.bits), *same_range, format]))
 
 
 class Search:
@@ -72,6 +74,7 @@ class Search:
         if self.fits_in_memory:
             self.tape.keep_results()
         self.unchanged = self._rows(self._result)
+        self._gained = self._as_stored(evidence.exact * (1 + evidence.gain))  # what a plain gain would have given
         # A token counts by its relative error, but for no more than a typical one: a few may have changed experts.
         errors = evidence.errors.nan_to_num(0, 0, 0)
         self._weights = 1 / (evidence.size * errors.clamp_min(rms(errors) or 1))[:, None]
@@ -131,10 +134,13 @@ class Search:
         return [each for each in suspects if not self._is_harmless(each.format)]
 
     def _coarse_sums(self) -> Iterator[Rounding]:
+        coarse_enough = -math.log2(self.evidence.error)  # a format of b bits errs by about a quarter of 2^-b
+        formats = [each for each in _PLAIN if coarse_enough - 3 < each.bits < coarse_enough]
         for operand, terms in self._terms.items():
-            blocks = {*_BLOCKS, *(-(-terms // parts) for parts in _SPLITS)}
-            for format in (BFLOAT16, FLOAT16):
-                yield from (Rounding(format, operand, block) for block in sorted(blocks) if block < terms)
+            splits = sorted({-(-terms // parts) for parts in _SPLITS})
+            for format, block in itertools.product((BFLOAT16, FLOAT16), sorted({*_BLOCKS, *splits})):
+                yield Rounding(format, operand, block, is_running=True)
+            yield from (Rounding(format, operand, block) for format in formats for block in splits)
 
     def readers_of(self, operand: Operand) -> list[Operand]:
         """All that take the same value, as a cosine and a sine take one angle."""
@@ -151,13 +157,16 @@ class Search:
         return list(best) if best and tried[best] < (1 - t.WORTH_ADDING) * distance else []
 
     def _in_the_best_format(
-        self, known: list[Rounding], found: list[Rounding], formats: list[Format]
+        self, known: list[Rounding], found: list[Rounding], formats: list[Format], slack: float = 0
     ) -> list[Rounding]:
-        """Of equally good ones, the first."""
+        """The first whose distance is within `slack` of the least."""
         trials = [
             [each._replace(format=format) for each in found] for format in formats if not self._is_harmless(format)
         ]
-        return min(trials, key=lambda trial: self._distance(self.run(known + trial)))
+        distances = [self._distance(self.run(known + trial)) for trial in trials]
+        return next(
+            trial for trial, each in zip(trials, distances, strict=True) if each <= (1 + slack) * min(distances)
+        )
 
     def _with_its_scale(self, known: list[Rounding], found: Rounding) -> Rounding:
         """The shortlist knows a fixed scale only roughly."""
@@ -196,7 +205,7 @@ class Search:
         controls = [self._distance(self.run(known + added, added, on_other_levels(shift))) for shift in _SHIFTS]
         if added[0].format.mode == Mode.TRUNCATED:
             gains = [self._distance(self.run(known + added, added, as_a_gain(times))) for times in _GAINS]
-            gains.append(self._distance(self._as_stored(self.evidence.exact * (1 + self.evidence.gain))))
+            gains.append(self._distance(self._gained))
             if min(gains) < distance:
                 return False
         typical, spread = statistics.median(controls), statistics.stdev(controls)
@@ -223,7 +232,9 @@ class Search:
             first = self._nearest(known, suspects, self._distance(rows))
             if not first:
                 break
-            added = self._in_the_best_format(known, self._spread(known, first), _easily_confused(first[0].format))
+            added = self._in_the_best_format(
+                known, self._spread(known, first), _easily_confused(first[0].format), _ALIKE
+            )
             if not self._beats_its_controls(known, added):
                 break
             known += added
@@ -256,7 +267,8 @@ class Search:
             touched = rows != self.unchanged
             left = ((self.evidence.candidate - rows) * self._weights)[touched]
             is_reproduced = touched.sum() >= t.TOKENS_FOR_A_TREND and rms(left) < t.SUM_LEFT * rms(error[touched])
-            if is_reproduced and rms(error) < t.DECLARED_FLOORS * rms(error[touched]):
+            beats_a_gain = rms(left) < rms(((self.evidence.candidate - self._gained) * self._weights)[touched])
+            if is_reproduced and beats_a_gain and rms(error) < t.DECLARED_FLOORS * rms(error[touched]):
                 return [trial]
         return []
 

@@ -18,7 +18,8 @@ Control = Callable[[Tensor, Format], Tensor]  # changes a value in another way t
 class Rounding(NamedTuple):
     format: Format  # with its mode
     where: Operand
-    block: int = 0  # if given, it is the operation's running total that is rounded, after every block of terms
+    block: int = 0  # if given, what is rounded is the sum of each block of the operation's terms,
+    is_running: bool = False  # and perhaps the running total of those sums too
 
 
 class Rounded(NamedTuple):
@@ -35,9 +36,11 @@ def terms_of(step: Step, arguments: dict[int | str, Any]) -> int:
     return arguments[0].shape[-1] if is_sum or step.operation == "linear" else 0
 
 
-def _running_total(partial_sums: Tensor, format: Format) -> Tensor:
-    """Along the last axis."""
-    dtype = getattr(torch, format.name)
+def _total(partial_sums: Tensor, rounding: Rounding) -> Tensor:
+    """Along the last axis. A running total is kept in one of torch's own dtypes."""
+    if not rounding.is_running:
+        return rounding.format.round(partial_sums).sum(-1)
+    dtype = getattr(torch, rounding.format.name)
     total = torch.zeros_like(partial_sums[..., 0], dtype=dtype)
     for partial_sum in partial_sums.to(dtype).movedim(-1, 0).contiguous():
         total += partial_sum
@@ -48,17 +51,19 @@ def _in_blocks(values: Tensor, block: int) -> Tensor:
     return F.pad(values.float(), (0, -values.shape[-1] % block)).unflatten(-1, (-1, block))
 
 
-def _coarse_sum(step: Step, arguments: dict[int | str, Any], rounding: Rounding) -> Tensor:
-    result, given = step.call(arguments), _in_blocks(arguments[0], rounding.block)
+def _coarse_sum(step: Step, arguments: dict[int | str, Any], rounding: Rounding, result: Tensor) -> Tensor:
+    """`result` is the step's own."""
+    given = _in_blocks(arguments[0], rounding.block)
     if step.operation != "linear":
-        total = _running_total(given.sum(-1), rounding.format)
+        total = _total(given.sum(-1), rounding)
         total = total / arguments[0].shape[-1] if step.operation == "mean" else total
         return total.view(result.shape).to(result.dtype)
-    rows, weight, bias = result.view(-1, result.shape[-1]), arguments[1][:_PRODUCT_OUTPUTS], arguments.get(2)
+    weight, bias = arguments[1][:_PRODUCT_OUTPUTS], arguments.get(2)
     given = given.flatten(0, -3)[: _PRODUCT_OUTPUTS // len(weight)]
-    total = _running_total(torch.einsum("tbk,obk->tob", given, _in_blocks(weight, rounding.block)), rounding.format)
+    total = _total(torch.einsum("tbk,obk->tob", given, _in_blocks(weight, rounding.block)), rounding)
+    rows = result.reshape(-1, result.shape[-1]).clone()
     rows[: len(given), : len(weight)] = total if bias is None else total + bias[: len(weight)]
-    return result
+    return rows.view(result.shape)
 
 
 def on_other_levels(shift: float) -> Control:
@@ -102,6 +107,9 @@ def run_rounded(
         return control(value, format) if control and operands[operand] in controlled else format.round(value)
 
     def compute(step: Step, arguments: dict[int | str, Any]) -> Any:
-        return _coarse_sum(step, arguments, sums[step.call_stack]) if step.call_stack in sums else step.call(arguments)
+        if step.call_stack not in sums:
+            return step.call(arguments)
+        result = tape.kept[step] if step in tape.kept else step.call(arguments)
+        return _coarse_sum(step, arguments, sums[step.call_stack], result)
 
     return tape.run(change, compute, only={each.where.call_stack for each in roundings})

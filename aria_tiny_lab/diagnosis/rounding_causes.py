@@ -53,7 +53,8 @@ def reproduced(search: Search, roundings: list[Rounding]) -> Finding:
     bits = first.format.bits + 1
     if first.block:
         every = "every term" if first.block == 1 else f"every {first.block} terms"
-        sentence = f"too few bits: a running total that is rounded to {first.format} after {every} gives this error."
+        what = f"a running total after {every}" if first.is_running else f"the sum of {every}"
+        sentence = f"too few bits: {_VERBS[first.format.mode]} {what} to {first.format} gives this error."
         return precision_defect("coarse sum", sentence, bits=bits, block=first.block)
     formats = dict.fromkeys(each.format for each in roundings)
     what = "; and ".join(_what(search, [each for each in roundings if each.format == format]) for format in formats)

@@ -182,7 +182,7 @@ class Tape:
         self.end = end
         self.steps = _steps_before(end)
         self._last_reader = {source: step for step in self.steps for source in step.sources}
-        self._kept: dict[Step, Any] = {}
+        self.kept: dict[Step, Any] = {}
 
     def visit(self, look: Callable[[Operand, Step, Any], None]) -> Tensor:
         """Run it unchanged, and show `look` each operand on the way."""
@@ -197,8 +197,8 @@ class Tape:
         """Spend memory on them, so that later runs repeat only what they change."""
 
         def keep(step: Step, arguments: dict[int | str, Any]) -> Any:
-            self._kept[step] = step.call(arguments)
-            return self._kept[step]
+            self.kept[step] = step.call(arguments)
+            return self.kept[step]
 
         self.run(compute=keep)
 
@@ -216,8 +216,8 @@ class Tape:
 
         for step in self.steps:
             is_the_same = only is not None and step.call_stack not in only and repeated.isdisjoint(step.sources)
-            if is_the_same and step in self._kept:
-                results[step] = self._kept[step]
+            if is_the_same and step in self.kept:
+                results[step] = self.kept[step]
                 continue
             repeated.add(step)
             arguments = {key: _map(fetch, value) for key, value in step.arguments.items()}
