@@ -17,7 +17,7 @@ from aria_tiny_lab.diagnosis.evidence import FAULT, NOISE
 from aria_tiny_lab.diagnosis.findings import Finding, doubt, precision_defect
 from aria_tiny_lab.diagnosis.matrix import systematic_limit
 from aria_tiny_lab.diagnosis.report import Report, Row
-from aria_tiny_lab.diagnosis.rounded_again import rounded_again
+from aria_tiny_lab.diagnosis.rounded_again import rounded_again, with_engines_input_scales
 from aria_tiny_lab.diagnosis.rounded_inputs import rounding_inputs
 from aria_tiny_lab.diagnosis.rounded_weights import Soundness, module_of
 from aria_tiny_lab.diagnosis.smoothing import Weights
@@ -76,6 +76,7 @@ def judge_computation(
     A kernel that rounds its inputs in another way than the reference differs in every layer. Only then are the other
     ways tried, and the bluntest of them can confirm a fault but never clear one.
     """
+    schemes = with_engines_input_scales(reference, trace, schemes)
     formats = sorted({scheme.inputs.number_format for scheme in schemes.values() if scheme.inputs})
     if not formats:
         return judge()

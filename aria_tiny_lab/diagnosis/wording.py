@@ -18,7 +18,8 @@ def percent(share: float) -> str:
 
 
 def listed(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def what_was_compared(trace: Trace, rows: Sequence[Row], coverage: Coverage) -> list[str]:

@@ -10,10 +10,9 @@ from aria_tiny_lab.diagnosis.coverage import Coverage
 from aria_tiny_lab.diagnosis.diagnose import diagnose
 from aria_tiny_lab.diagnosis.findings import Finding, doubt
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
-from aria_tiny_lab.diagnosis.rounded_again import with_engines_input_scales
+from aria_tiny_lab.diagnosis.wording import listed
 from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.processes.run_config import RunConfig
-from aria_tiny_lab.quantisation.declared import marked_on
 from aria_tiny_lab.runs.material import Material
 from aria_tiny_lab.runs.workloads import RECIPES
 from aria_tiny_lab.tracing.trace import Trace
@@ -37,14 +36,6 @@ def _did_not_happen(name: str) -> Finding:
     return doubt("not exercised", f"The engine's own record does not show that the workload {name} happened.")
 
 
-def _diagnose(reference: Model, trace: Trace) -> Report:
-    """With the inputs of a quantised model's products rounded as this engine rounded them."""
-    if declared := marked_on(reference):
-        schemes = with_engines_input_scales(reference, trace, declared.modules)
-        trace = replace(trace, quantisation=replace(declared, modules=schemes))
-    return diagnose(reference, trace)
-
-
 def _verdicts_in_words(verdicts: dict[str, Verdict]) -> list[str]:
     sentences = []
     for verdict in dict.fromkeys(verdicts.values()):
@@ -54,17 +45,12 @@ def _verdicts_in_words(verdicts: dict[str, Verdict]) -> list[str]:
     return sentences
 
 
-def listed(words: Sequence[str]) -> str:
-    """As in "a, b and c"."""
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
 def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool | Collection[str] = True) -> Report:
     """The gravest workload's report, with every workload's verdict, table and coverage.
 
     One that did not happen is inconclusive. Unless it is `required`, that leaves the whole verdict alone.
     """
-    reports = {name: _diagnose(reference, trace) for name, trace in traces.items()}
+    reports = {name: diagnose(reference, trace) for name, trace in traces.items()}
     clean = [name for name in reports if name in RECIPES and not reports[name].findings]
     missed = {name: _did_not_happen(name) for name in clean if not RECIPES[name].happened(reports[name].coverage)}
     lead = max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict))

@@ -9,13 +9,14 @@ from aria_tiny_lab.diagnosis.findings import Finding, doubt, logic_bug
 from aria_tiny_lab.diagnosis.inputs import cache_dtype
 from aria_tiny_lab.diagnosis.prompt import with_prompt_fault
 from aria_tiny_lab.diagnosis.report import Report, WorkloadVerdict
+from aria_tiny_lab.diagnosis.wording import listed
 from aria_tiny_lab.dtypes import dtype_name
 from aria_tiny_lab.models import lengths
 from aria_tiny_lab.models.images import sees_images
 from aria_tiny_lab.models.tiny import SEED
 from aria_tiny_lab.processes.ranks import reason_of
 from aria_tiny_lab.runs.honoured import doubts_about, not_honoured
-from aria_tiny_lab.runs.loop import is_fallback, listed
+from aria_tiny_lab.runs.loop import is_fallback
 from aria_tiny_lab.runs.quantised import quantisation_notes
 from aria_tiny_lab.runs.round_trip import TOKENIZER, tokenizer_fault
 from aria_tiny_lab.runs.setup import Setup

@@ -23,10 +23,10 @@ FLOAT32_STEP = 5e-4
 CONFIDENT_PROBABILITY, CONFIDENT_LEAD = 0.1, math.log(3)
 # Fewer positions than this have no typical error: a tiny MoE's flip and its wake can fill half of them.
 ENOUGH_POSITIONS = 8
-# Fewer entries than this have no shape. In tiny Mixtral's flips, one of 5 is 17 scatters out, and one of 20 only 5.
+# Fewer entries than this have no shape. In the 8-expert stand-in's flips, one of 5 is 17 scatters out, and one of 20 only 5.
 ENOUGH_ENTRIES = 10
 # Shares of the positions that router flips may spoil: inconclusive above the first, and a fault above the second.
-# Tiny Mixtral has up to 4%, and the worst single sequence of a tiny MoE has 25%.
+# The 8-expert stand-in has up to 4%, and the worst single sequence of a tiny MoE has 25%.
 SOME_FLIPS, MANY_FLIPS = 0.12, 0.25
 # The rate of flips that is assumed, however few the rest of a run shows. Tiny MoEs have 2 to 5%.
 LEAST_FLIP_RATE = 0.03
