@@ -47,6 +47,7 @@ parts:
     chapters:
       - file: book/commands
       - file: book/api
+      - file: book/verdicts
       - file: book/servers
       - file: book/testing
       - file: book/trace_format

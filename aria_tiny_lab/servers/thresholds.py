@@ -23,7 +23,8 @@ FLOAT32_STEP = 5e-4
 CONFIDENT_PROBABILITY, CONFIDENT_LEAD = 0.1, math.log(3)
 # Fewer positions than this have no typical error: a tiny MoE's flip and its wake can fill half of them.
 ENOUGH_POSITIONS = 8
-# Fewer entries than this have no shape. In the 8-expert stand-in's flips, one of 5 is 17 scatters out, and one of 20 only 5.
+# Fewer entries than this have no shape.
+# In the 8-expert stand-in's flips, one of 5 is 17 scatters out, and one of 20 only 5.
 ENOUGH_ENTRIES = 10
 # Shares of the positions that router flips may spoil: inconclusive above the first, and a fault above the second.
 # The 8-expert stand-in has up to 4%, and the worst single sequence of a tiny MoE has 25%.
