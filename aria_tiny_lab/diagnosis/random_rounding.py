@@ -137,7 +137,7 @@ def _depends_on_the_input(evidence: Evidence, taped: Taped) -> bool:
         if share > t.DEPENDENCE and sigmas > t.DEPENDENCE_SIGMAS:
             return True
     ranks = torch.stack([evidence.errors, evidence.depth.to(evidence.errors)]).argsort().argsort().float()
-    if torch.corrcoef(ranks)[0, 1] > t.FOLLOWS:
+    if torch.corrcoef(ranks)[0, 1] > t.MOST:
         return True
     responses = (torch.nn.functional.normalize(each, dim=-1) for each in _responses(evidence, taped))
     return any(_follows(error, response) for response in responses)

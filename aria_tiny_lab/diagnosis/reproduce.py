@@ -266,7 +266,7 @@ class Search:
             rows = self.run([trial])
             touched = rows != self.unchanged
             left = ((self.evidence.candidate - rows) * self._weights)[touched]
-            is_reproduced = touched.sum() >= t.TOKENS_FOR_A_TREND and rms(left) < t.SUM_LEFT * rms(error[touched])
+            is_reproduced = touched.sum() >= t.TOKENS_FOR_A_TREND and rms(left) < t.MOST * rms(error[touched])
             beats_a_gain = rms(left) < rms(((self.evidence.candidate - self._gained) * self._weights)[touched])
             if is_reproduced and beats_a_gain and rms(error) < t.DECLARED_FLOORS * rms(error[touched]):
                 return [trial]

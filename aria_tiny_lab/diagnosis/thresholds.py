@@ -1,50 +1,59 @@
-"""Every threshold of the diagnosis. Chapter 13 and the benchmarks of false alarms and sensitivity measure them.
+"""Every threshold of the diagnosis, with the measurement or the arithmetic that sets it.
 
 An *eps* is the step of a dtype at 1. The *floor* is the error of the baseline, a sound run in the candidate's dtype.
+"Harmless runs reach" gives the largest value in `benchmarks/false_alarms.py`, which prints them all.
 """
 
-# Is the error too large? In floors. Harmless changes reach 3: sixteen partial sums, each rounded, come near that.
-DOUBTFUL = 4
-TOO_LARGE = 6
-OUTLIER = 20  # for a single token
-STRETCH_TOO_LARGE, SHORTEST_STRETCH = 9, 4  # for that many tokens in a row, or more
+# Whether there is a fault. Only these can make a run clean.
+
+# Is the error too large? These are in floors.
+DOUBTFUL, TOO_LARGE = 4, 6  # for a whole run. Harmless runs reach @ERROR@
+OUTLIER = 20  # for one token. Harmless runs reach @TOKEN@
+STRETCH_TOO_LARGE, FEW_TOKENS = 9, 4  # for that many tokens in a row, or more. Harmless runs reach @STRETCH@
+WRONG_ENTRY = 12  # for one entry, in floors of its own channel. Harmless runs reach @ENTRY@
+TIED = 4  # a choice is tied if its margin is under this many times the scores' own error. Harmless runs reach @TIED@
+
 ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and so the lowest floor
 LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
 NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
-TIED = 4  # a top-k choice is tied when its margin is under this many times the scores' own error
-WRONG_ENTRY = 12
-FLIP_EPS, FLIP_OVER_USUAL = 4, 3
-NARROW_AT_THE_CUT, NARROW_OF_THE_BEST = 2.0**-4, 2.0**-6
 MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
 
-# Does the error lean one way?
+# Does the error lean one way? Together these three set a limit for the gain, of which harmless runs reach @GAIN@.
 ROUNDED_CONSTANT = 0.55  # eps: a constant that is rounded to the dtype is a harmless gain of up to half of one
 BASELINE_GAIN = 1.5  # a sound kernel may lean this many times as far as the baseline does
 GAIN_SIGMAS = 5
+# Harmless runs reach @TOKENGAIN@ of the limit that these two set for one token's gain.
 TOKEN_GAIN = 1.5  # eps: a token's own scale, as in a norm or a softmax, may be rounded three times
 TOKEN_GAIN_SIGMAS = 8
-FEW_TOKENS = 4
-LEAN = 0.2
-OFFSET_FLOORS = 2  # an error that all tokens have in common counts from this many floors,
-OFFSET_SHARE = 0.8  # and when it is this much of the whole error
+LEAN = 0.2  # eps: for an error that most entries share. One truncating cast gives 0.35, and a cast to nearest 0
+OFFSET_FLOORS = 2  # for an error that all tokens have in common. Harmless runs reach @OFFSET@ of the limit
 
-ROUNDED_SCALAR_ERROR = 2.0**-6
-LARGEST_ROUNDING_ERROR = 0.3
-WORTH_ADDING = 0.005
-EXACTLY_REPRODUCED = 1 / 8
-MANY_VALUES = 256
-CONTROL_SIGMAS = 8
-LEFT_FLOORS = 1.5
-DECLARED_FLOORS = 2.5
-SUM_LEFT = 0.5
-MOST = 0.5
-NEARLY_ALL = 0.8
-LAST_CAST_STEPS = 1.5
-EVEN = 3
-DEPENDENCE = 0.2
-DEPENDENCE_SIGMAS = 5
-FOLLOWS = 0.5
-FEW_ENTRIES = 0.1
+# Which tokens may have changed experts, so that other choices are replayed for them? Replaying excuses nothing.
+FLIP_EPS, FLIP_OVER_USUAL = 4, 3  # their error is over so many eps, and so many times that of the untied tokens
+NARROW_AT_THE_CUT = 2.0**-4  # their margin is under this share of the last chosen score, or 8 steps of bfloat16,
+NARROW_OF_THE_BEST = 2.0**-6  # or under this share of the best score, or 2 steps
+
+# Which class a fault is in. These were set on the draws of `benchmarks/verdicts.py --tuning`, and are measured
+# together, by that benchmark's misses on other families. None of them can make a faulty run clean.
+
+# Does a rounding reproduce the error? A *control* is the same rounding onto shifted levels.
+CONTROL_SIGMAS = 8  # it comes this many standard deviations nearer to the candidate than the controls do
+MANY_VALUES = 256  # fewer rounded values can match by chance, so they must match almost exactly:
+EXACTLY_REPRODUCED = 1 / 8  # they leave this share of the error, which a rounding with three more bits would leave,
+LEFT_FLOORS = 1.5  # and this many floors. Two sound runs differ by 1.41
+DECLARED_FLOORS = 2.5  # with the rounding in the baseline, the candidate is within this many floors
+WORTH_ADDING = 0.005  # a further rounding must remove this share of the remaining error
+ROUNDED_SCALAR_ERROR = 2.0**-6  # the most that one 16-bit constant can cause: two steps of bfloat16
+LARGEST_ROUNDING_ERROR = 0.3  # the most that any rounding can cause: int4 gives about 0.1, and two bits 0.25
+
+# Is the error that of a random rounding?
+LAST_CAST_STEPS = 1.5  # of the grid that the output lies on. A random rounding moves a value by under one
+EVEN = 3  # nearly all tokens and channels have an error within this factor of the median one
+DEPENDENCE, DEPENDENCE_SIGMAS = 0.2, 5  # similar inputs get similar errors if the correlation is over both
+
+# Shares, and rank correlations, that the names of causes use.
+MOST, NEARLY_ALL = 0.5, 0.8
+FEW_ENTRIES = 0.1  # of a row
 
 # Does an engine's block only end at another boundary than the reference's?
 GROSS_ERROR = 0.1
