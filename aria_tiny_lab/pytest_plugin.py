@@ -15,8 +15,8 @@ import aria_tiny_lab
 
 if TYPE_CHECKING:
     from aria_tiny_lab import Report, Trace
-    from aria_tiny_lab.models.checkpoint import Model
-    from aria_tiny_lab.tracing.decoding import Tokens
+    from aria_tiny_lab.core.models.checkpoint import Model
+    from aria_tiny_lab.tool.recording.decoding import Tokens
 
 Writer = Callable[[Path], object]
 _NAME_LENGTH = 100  # of a kept file; file systems allow 255 bytes
@@ -41,7 +41,7 @@ class Lab:
 
     def _keep(self, write: Writer) -> str:
         """Says where the trace is. A folder that cannot take it must not hide the report."""
-        from aria_tiny_lab.files import atomic_path
+        from aria_tiny_lab.core.files import atomic_path
 
         try:
             self._trace_path.parent.mkdir(parents=True, exist_ok=True)
@@ -91,7 +91,7 @@ class Lab:
     def compare(self, reference: str | Path, candidate: str | Path, **options: Any) -> "Report":
         """Judge two servers, models or files of replies by their outputs, as `aria-lab compare` does."""
         __tracebackhide__ = True
-        from aria_tiny_lab.runs.compare import compare
+        from aria_tiny_lab.tool.logprobs.compare import compare
 
         return self._conclude(compare(reference, candidate, **options), None)
 

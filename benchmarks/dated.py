@@ -4,11 +4,10 @@ import datetime
 import subprocess
 import sys
 
-from aria_tiny_lab.course.chat import ask_three_ways
+from aria_tiny_lab.core.versions import version_of
+from aria_tiny_lab.course.bench import SUBJECTS, history_rows
 from aria_tiny_lab.course.dated import Dated
-from aria_tiny_lab.course.history import SUBJECTS, history_rows
-from aria_tiny_lab.course.llama_cpp import find_server
-from aria_tiny_lab.versions import version_of
+from aria_tiny_lab.course.llama_cpp import ask_three_ways, find_server
 from aria_tiny_lab.vllm_engine import releases
 
 

@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from aria_tiny_lab import diagnose, record
-from aria_tiny_lab.devices import DTYPES
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.prompts import random_tokens
+from aria_tiny_lab.core.devices import DTYPES
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.prompts import random_tokens
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -22,7 +22,7 @@ from draws import (
 )
 from torch import Tensor
 
-from aria_tiny_lab.models.parts import Target
+from aria_tiny_lab.core.models.parts import Target
 
 Rounder = Callable[[Tensor], Tensor]
 

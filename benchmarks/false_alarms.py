@@ -1,14 +1,13 @@
 """Harmless runs must get no fault verdict, and at most 1% may be inconclusive.
 
 They are random models in transformers, the trained SmolLM2, and sound architectures in real vLLM in bfloat16.
-It also prints how near they come to each limit, which is the measurement beside it in diagnosis/thresholds.py.
+It also prints how near they come to each limit, which is the measurement beside it in tool/diagnosis/thresholds.py.
 """
 
 import copy
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -16,16 +15,17 @@ from margins import Margins
 from subjects import HARMLESS, harmless_runs
 
 from aria_tiny_lab import Report, diagnose, record
-from aria_tiny_lab.diagnosis import judge
-from aria_tiny_lab.incidents.survey.findings import CONFIGS, architectures, findings_of
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.hub import DONOR
-from aria_tiny_lab.models.parts import Target
-from aria_tiny_lab.models.products import Float32Products
-from aria_tiny_lab.models.texts import PASSAGES
-from aria_tiny_lab.models.tiny import tiny_checkpoint
-from aria_tiny_lab.runs.loop import judge_workloads, load_reference, record_workloads
-from aria_tiny_lab.runs.workloads import MAX_TOKENS
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.core.models.parts import Target
+from aria_tiny_lab.core.models.products import Float32Products
+from aria_tiny_lab.core.models.texts import PASSAGES
+from aria_tiny_lab.tool.check.run import prepared
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.check.verdicts import judge_workloads
+from aria_tiny_lab.tool.diagnosis import computation as judge
+from aria_tiny_lab.tool.survey.architectures import CONFIGS, stored_types
+from aria_tiny_lab.tool.survey.findings import cited_in
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 _CANNOT_RUN = ("dbrx", "gemma4_text", "gpt_oss", "granitemoeshared", "jamba", "olmo3")
@@ -51,16 +51,14 @@ def trained() -> Reports:
 
 
 def in_vllm() -> Reports:
-    sound = [name for name in architectures() if not findings_of(name) and name not in (*_CANNOT_RUN, _NARROW_ROUTER)]
+    sound = [name for name in stored_types() if not cited_in(name) and name not in (*_CANNOT_RUN, _NARROW_ROUTER)]
     with VllmEngine() as engine:
         for name in sound:
-            with tempfile.TemporaryDirectory() as folder:
-                checkpoint, _ = tiny_checkpoint(resolve(CONFIGS / name), 2, Path(folder))
+            settings = Settings(CONFIGS / name, 2, dtype="bfloat16", tiny=True, workloads=["single", "chunked"])
+            with prepared(engine, settings) as run:
                 for tp in (1, 2):
-                    config = engine.configure(checkpoint, tp, torch.bfloat16, MAX_TOKENS)
-                    with engine.launch(config) as live:
-                        traces = record_workloads(live, ["single", "chunked"])
-                    yield f"{name} at TP={tp}", judge_workloads(load_reference(config), traces)
+                    recording = replace(run, config=replace(run.config, tp=tp)).record()
+                    yield f"{name} at TP={tp}", judge_workloads(run.reference(), recording.traces)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Case:
     name: str
     fault: str
     trigger: str
-    model: str  # a config in aria_tiny_lab/data/stand_ins
+    model: str  # a model type that has a plain config in aria_tiny_lab/data/survey
     faulty: Side
     fixed: Side
     check: Fields  # arguments of `check`

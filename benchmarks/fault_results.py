@@ -5,8 +5,8 @@ import re
 
 from fault_case import FOLDER, SIDES, Case, Fields, Side
 
-from aria_tiny_lab.files import atomic_path
-from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.core.files import atomic_path
+from aria_tiny_lab.tool.findings import Verdict
 
 FILE = FOLDER / "results.json"
 PAGE = FOLDER.parents[1] / "book" / "real_faults.md"

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from aria_tiny_lab.diagnosis import entries
-from aria_tiny_lab.diagnosis import thresholds as t
-from aria_tiny_lab.diagnosis.evidence import Evidence
+from aria_tiny_lab.tool.diagnosis import evidence as entries, thresholds as t
+from aria_tiny_lab.tool.diagnosis.evidence import Evidence
 
 
 def _quantities(e: Evidence) -> Iterator[tuple[str, float]]:

@@ -1,7 +1,4 @@
-"""Verdicts from logprobs alone, on harmless runs and on planted faults. It measures what `servers/thresholds.py` cites.
-
-Harmless runs must get no fault, and planted faults must never be clean.
-"""
+"""Measure the limits of the comparison by outputs, on harmless runs and on planted faults."""
 
 import random
 from collections import Counter
@@ -12,14 +9,14 @@ from subjects import harmless_runs
 from torch import Tensor
 
 from aria_tiny_lab import Report
-from aria_tiny_lab.incidents.rms_norm.top5 import greedy_replies
-from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
-from aria_tiny_lab.models.features import has_experts
-from aria_tiny_lab.models.hub import DONOR
-from aria_tiny_lab.models.products import Float32Products
-from aria_tiny_lab.models.texts import PASSAGES
-from aria_tiny_lab.servers.logprobs import compare_logprobs
-from aria_tiny_lab.servers.replies import Reply
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.core.models.features import has_experts
+from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.core.models.products import Float32Products
+from aria_tiny_lab.core.models.texts import PASSAGES
+from aria_tiny_lab.core.reply import Reply
+from aria_tiny_lab.incidents.rms_norm.upstream_test import greedy_replies
+from aria_tiny_lab.tool.logprobs.judge import compare_logprobs
 
 TRAINED = (DONOR, "openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct")
 TINY_RUNS, DRAWS = 940, 10

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from aria_tiny_lab import Verdict, diagnose, record
+from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.course.faults import quantised as q
 from aria_tiny_lab.course.faults.subjects import TRAINED, subject
-from aria_tiny_lab.models.checkpoint import Model
 
 ARCHITECTURES = (TRAINED, "starcoder2", "mixtral")
 DTYPES = (torch.float32, torch.bfloat16)
@@ -85,7 +85,7 @@ def try_sound(name: str, seed: int, counts: Counter[str]) -> None:
 def try_faults(name: str, seed: int, counts: Counter[str]) -> None:
     reference, ids = subject(name, seed)
     draw = random.Random(f"{name} {seed}")
-    for mistake in q.MISTAKES:
+    for mistake in q.FAULTS:
         weight, dtype = draw.choice(list(q.matrices(reference))), draw.choice(DTYPES)
         candidate = q.quantise_wrongly(copy.deepcopy(reference), mistake, weight).to(dtype)
         report = diagnose(reference, record(candidate, ids[:2]), quantised=True)

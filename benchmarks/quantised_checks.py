@@ -7,12 +7,12 @@ from pathlib import Path
 
 from aria_tiny_lab import LabError, Report, Verdict
 from aria_tiny_lab.course.bench import stand_in_config
-from aria_tiny_lab.course.faults.patched import patched
-from aria_tiny_lab.course.faults.schemes import SCHEMES, first_ranks_scales
-from aria_tiny_lab.quantisation.declared import usual_scheme
-from aria_tiny_lab.quantisation.grid import PER_TENSOR
-from aria_tiny_lab.runs.check import check_in
-from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.course.faults.in_vllm import first_ranks_scales, patched
+from aria_tiny_lab.course.faults.schemes import SCHEMES
+from aria_tiny_lab.tool.check.check import check_in
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.quantisation.declared import usual_scheme
+from aria_tiny_lab.tool.quantisation.grid import PER_TENSOR
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 4}
@@ -25,7 +25,7 @@ def check(engine: VllmEngine, model: str, scheme: str, tp: int) -> Report | None
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         try:
-            report = check_in(engine, Options(folder, tp, tiny=True, workloads=["single"]), find_trigger=False)
+            report = check_in(engine, Settings(folder, tp, tiny=True, workloads=["single"]), find_trigger=False)
         except LabError as error:
             print(f"{model}, {scheme}, TP={tp}: {error}", flush=True)
             return None

@@ -15,14 +15,14 @@ from pathlib import Path
 import fault_results
 from fault_case import SIDES, Case, Fields, Side, all_cases
 
-from aria_tiny_lab.course.faults.patched import patched
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.models.adapters import Adapter, random_adapter
-from aria_tiny_lab.models.checkpoint import Checkpoint
-from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.models.tiny import random_model
-from aria_tiny_lab.runs.check import check_in
-from aria_tiny_lab.runs.options import Options
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Checkpoint
+from aria_tiny_lab.core.progress import quiet_transformers
+from aria_tiny_lab.course.faults.in_vllm import patched
+from aria_tiny_lab.tool.check.adapters import Adapter, random_adapter
+from aria_tiny_lab.tool.check.check import check_in
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.tiny.tiny import random_model
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 _ADAPTER_RANK = 8
@@ -31,22 +31,22 @@ Run = tuple[Case, str]  # with one of SIDES
 
 
 @quiet_transformers()
-def _options(case: Case, scratch: Path) -> Options:
+def _options(case: Case, scratch: Path) -> Settings:
     """`tiny` makes the weights, unless the fault lies in how a file or an adapter goes with them."""
     folder = scratch / case.name
     folder.mkdir()
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.model_config))
     if not case.claims and not case.adapter:
-        return Options(folder, tiny=True, **case.check)
+        return Settings(folder, tiny=True, **case.check)
     config = Checkpoint(case.name, folder).config
     random_model(config).save_pretrained(folder)
     config_file.write_text(json.dumps(case.model_config | case.claims))
     if not case.adapter:
-        return Options(folder, **case.check)
+        return Settings(folder, **case.check)
     plain = random_adapter(config, _ADAPTER_RANK, seed=2)
     adapter = Adapter(plain.config | case.adapter, plain.weights)
-    return Options(folder, lora=adapter.save(scratch / "adapter"), **case.check)
+    return Settings(folder, lora=adapter.save(scratch / "adapter"), **case.check)
 
 
 def _check(engine: VllmEngine, case: Case) -> Fields:

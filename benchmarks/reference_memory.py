@@ -12,8 +12,8 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def diagnose(trace: str) -> None:
-    from aria_tiny_lab.models.checkpoint import model_class, resolve
-    from aria_tiny_lab.runs.split import diagnose_file
+    from aria_tiny_lab.core.models.checkpoint import model_class, resolve
+    from aria_tiny_lab.tool.check.saved import diagnose_file
 
     checkpoint = resolve(MODEL)
     model_class(checkpoint.config)  # imports are not the model's memory

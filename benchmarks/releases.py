@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from aria_tiny_lab import LabError, Verdict
-from aria_tiny_lab.incidents.survey.findings import CONFIGS
-from aria_tiny_lab.models.checkpoint import Checkpoint
-from aria_tiny_lab.models.tiny import tiny_checkpoint
-from aria_tiny_lab.runs.check import check_in
-from aria_tiny_lab.runs.options import KERNELS, Options
+from aria_tiny_lab.core.models.checkpoint import Checkpoint
+from aria_tiny_lab.tool.check.check import check_in
+from aria_tiny_lab.tool.check.settings import KERNELS, Settings
+from aria_tiny_lab.tool.survey.architectures import CONFIGS
+from aria_tiny_lab.tool.tiny.tiny import tiny_checkpoint
 from aria_tiny_lab.vllm_engine import releases
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
@@ -26,7 +26,7 @@ def is_clean(engine: VllmEngine, model: str, kernels: str) -> bool:
     workloads = ["single"] if kernels == "triton" else []
     print(engine.runtime.version, model, kernels, end=": ")
     try:
-        report = check_in(engine, Options(CONFIGS / model, 2, tiny=True, workloads=workloads, kernels=kernels), False)
+        report = check_in(engine, Settings(CONFIGS / model, 2, tiny=True, workloads=workloads, kernels=kernels), False)
     except LabError as error:
         print(error)
         return False

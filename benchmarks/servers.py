@@ -1,7 +1,7 @@
 """`compare` on a real llama.cpp against the hub model: sound, quantised and misconfigured."""
 
+from aria_tiny_lab.core.models.hub import DONOR
 from aria_tiny_lab.course import PASSAGES, compare, llama_server, smollm2_gguf
-from aria_tiny_lab.models.hub import DONOR
 
 RUNS = [("F16", []), ("F16", ["--rope-freq-base", "10000"]), ("Q8_0", []), ("Q4_0", [])]
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 
 from aria_tiny_lab import Trace, record
+from aria_tiny_lab.core.models.checkpoint import Model, resolve
+from aria_tiny_lab.core.models.parts import DoesNotApply, Target
+from aria_tiny_lab.core.models.prompts import random_tokens
+from aria_tiny_lab.core.progress import quiet_transformers
 from aria_tiny_lab.course.faults import local
-from aria_tiny_lab.incidents.survey.findings import CONFIGS
-from aria_tiny_lab.models.checkpoint import Model, resolve
-from aria_tiny_lab.models.parts import DoesNotApply, Target
-from aria_tiny_lab.models.prompts import random_tokens
-from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.models.tiny import random_model
+from aria_tiny_lab.tool.survey.architectures import CONFIGS
+from aria_tiny_lab.tool.tiny.tiny import random_model
 
 DENSE = "llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi olmo2 granite cohere starcoder2 stablelm gpt_neox glm4"
 MOE = "mixtral qwen2_moe qwen3_moe olmoe granitemoe glm4_moe deepseek_v3"

@@ -49,8 +49,8 @@ def stock(folder: str, tp: int) -> None:
 
 
 def main() -> None:
-    from aria_tiny_lab.models.checkpoint import resolve
-    from aria_tiny_lab.processes.ranks import loopback_environment
+    from aria_tiny_lab.core.models.checkpoint import resolve
+    from aria_tiny_lab.core.processes.ranks import loopback_environment
     from aria_tiny_lab.vllm_engine.cpu import ENVIRONMENT
     from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
 

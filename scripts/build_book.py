@@ -14,9 +14,9 @@ from book_site import NOT_RUN
 from huggingface_hub.utils import logging as hub_logging
 from run_chapters import run_chapters, without_results
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.models import hub
-from aria_tiny_lab.program import unwind_on
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models import hub
+from aria_tiny_lab.core.program import unwind_on
 
 ROOT = Path(__file__).resolve().parent.parent
 _SETTINGS = ("ARIA_LAB_ARIA", "ARIA_LAB_MIXTRAL", "ARIA_LAB_TP", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")

@@ -25,8 +25,8 @@ _RESULT = re.compile("<figure|lab-choices")
 
 def affordable_jobs() -> int:
     """One where chapters would compete for a GPU, or may load a checkpoint of any size."""
-    from aria_tiny_lab.devices import gpu_count
-    from aria_tiny_lab.processes.capacity import GIB, free_memory, share_cores
+    from aria_tiny_lab.core.devices import gpu_count
+    from aria_tiny_lab.core.processes.capacity import GIB, free_memory, share_cores
 
     if gpu_count() or os.environ.get("ARIA_LAB_ARIA") or os.environ.get("ARIA_LAB_MIXTRAL"):
         return 1
@@ -35,7 +35,7 @@ def affordable_jobs() -> int:
 
 def _kernel_environment(jobs: int) -> dict[str, str]:
     """Each kernel gets a share of the cores: thread pools that share one spend their time waiting for each other."""
-    from aria_tiny_lab.processes.capacity import share_cores
+    from aria_tiny_lab.core.processes.capacity import share_cores
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
     return share | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a claim that fails stops the build

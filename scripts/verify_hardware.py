@@ -16,10 +16,10 @@ from typing import Any
 
 from packaging.version import Version
 
-from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
-from aria_tiny_lab.errors import one_line, printable
-from aria_tiny_lab.files import DATA, atomic_path
-from aria_tiny_lab.versions import has_aiter, provenance, version_of
+from aria_tiny_lab.core.devices import device_for, device_name, gpu_count, rocm_architecture
+from aria_tiny_lab.core.errors import one_line, printable
+from aria_tiny_lab.core.files import DATA, atomic_path
+from aria_tiny_lab.core.versions import has_aiter, provenance, version_of
 from aria_tiny_lab.vllm_engine.engine import why_not
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -11,11 +11,11 @@ import pytest
 import support
 import torch
 
+from aria_tiny_lab.core.devices import gpu_count
+from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.course.llama_cpp import find_server
-from aria_tiny_lab.devices import gpu_count
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.rms_norm.kernels import find_kernel
-from aria_tiny_lab.models.checkpoint import resolve
 from aria_tiny_lab.vllm_engine.engine import why_not
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)

@@ -18,9 +18,9 @@ from support import small_model
 from torch.overrides import TorchFunctionMode
 
 from aria_tiny_lab import Report, diagnose, record
-from aria_tiny_lab.course.faults.cases import record_as_engine
-from aria_tiny_lab.models.parts import DoesNotApply, Target
-from aria_tiny_lab.models.prompts import random_tokens
+from aria_tiny_lab.core.models.parts import DoesNotApply, Target
+from aria_tiny_lab.core.models.prompts import random_tokens
+from aria_tiny_lab.course.faults.catalogue import record_as_engine
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 CONFIDENT = 1.0  # nats between the best token and the next

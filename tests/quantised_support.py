@@ -4,9 +4,9 @@ import json
 
 from support import small_model
 
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.models.tiny_quantised import quantise_file
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.progress import quiet_transformers
+from aria_tiny_lab.tool.quantisation.tiny import quantise_file
 
 
 @quiet_transformers()

@@ -16,7 +16,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from aria_tiny_lab.processes.group import Group
+from aria_tiny_lab.core.processes.group import Group
 
 ROOT = Path(__file__).parent.parent
 RECENT = "0.35.0"  # the release of vLLM that the tests run beside the installed one
@@ -28,8 +28,8 @@ def write_small_aria(folder):
     """The real Aria's proportions: 20 heads, 64 experts, top 6, 2 shared, and bfloat16 weights in several files."""
     from transformers import AriaConfig
 
-    from aria_tiny_lab.incidents.aria.layout import text_shapes
     from aria_tiny_lab.incidents.aria.model import aria_config, vision_weights
+    from aria_tiny_lab.incidents.aria.weights import text_shapes
 
     sizes = dict(vocab_size=512, hidden_size=160, intermediate_size=104, num_hidden_layers=2, head_dim=8)
     moe = dict(moe_num_experts=64, moe_topk=6, moe_num_shared_experts=2)
@@ -49,7 +49,7 @@ def write_small_aria(folder):
 def small_model(kind="llama", dtype=torch.float32, seed=0, **changes):
     from transformers import AutoConfig
 
-    from aria_tiny_lab.models.tiny import random_model
+    from aria_tiny_lab.tool.tiny.tiny import random_model
 
     sizes = dict(vocab_size=200, hidden_size=64, num_hidden_layers=2, bos_token_id=1, eos_token_id=2, pad_token_id=0)
     if kind != "mamba":

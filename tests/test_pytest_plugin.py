@@ -11,9 +11,9 @@ from support import ROOT, small_model
 
 import aria_tiny_lab
 from aria_tiny_lab import LabError, Report, Trace, Verdict, diagnose, record
-from aria_tiny_lab.diagnosis.findings import doubt
-from aria_tiny_lab.models.prompts import random_tokens
+from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.pytest_plugin import Lab, _file_name
+from aria_tiny_lab.tool.findings import doubt
 from aria_tiny_lab.vllm_engine.engine import why_not
 
 IDS = random_tokens(200, 2, 16)

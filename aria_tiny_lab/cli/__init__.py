@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from aria_tiny_lab.cli.output import deliver, require_room
 from aria_tiny_lab.cli.parser import build_parser
-from aria_tiny_lab.program import exit_with, reporting_errors
+from aria_tiny_lab.core.program import exit_with, reporting_errors
 
 
 @reporting_errors

@@ -1,73 +1,56 @@
 """The commands that run a model in vLLM. Each has vLLM imported in its host process while it imports torch itself."""
 
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from aria_tiny_lab.cli.judging import STATUS, result_of
+from aria_tiny_lab.cli.judging import STATUS, read_prompts, result_of
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.cli.prompt_files import read_prompts
-from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.verdict import Verdict
-from aria_tiny_lab.vllm_engine.arguments import require_usable
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.findings import Verdict
 from aria_tiny_lab.vllm_engine.hosts import importing_early
 
 if TYPE_CHECKING:
-    from aria_tiny_lab.runs.bisect import Bisection
+    from aria_tiny_lab.tool.check.bisect import Bisection
 
 _DIFF_LINES = 60  # on the screen
 
 
-def options_of(given: Namespace) -> Options:
-    engine_args = dict(given.engine_arg or ())
-    require_usable(engine_args)
-    run = given.model, given.tp, given.dtype, given.tiny, engine_args, given.workload or ()
-    return Options(*run, given.vllm, given.python, given.kernels, given.ep, given.pp, given.lora, given.original)
-
-
-@contextmanager
-def _starting(options: Options) -> Iterator[None]:
-    """Options that the model's config may rule out must pass first."""
-    if (
-        options.original
-        or options.ep
-        or options.pp > 1
-        or options.engine_args
-        or {"image", "lora"} & set(options.asked)
-    ):
-        yield
-        return
-    with importing_early(options.vllm, options.python):
-        yield
+def settings_from(given: Namespace) -> Settings:
+    """Each setting has an option of the same name."""
+    named = {each.name: getattr(given, each.name) for each in fields(Settings)}
+    named["engine_args"] = dict(given.engine_args or ())
+    named["workloads"] = given.workloads or ()
+    return Settings(**named)
 
 
 def check(given: Namespace) -> Result:
-    options = options_of(given)
-    with _starting(options):
-        from aria_tiny_lab.runs.check import check_in
-        from aria_tiny_lab.runs.setup import engine_for
+    settings = settings_from(given)
+    with nullcontext() if settings.could_be_refused else importing_early(settings.vllm, settings.python):
+        from aria_tiny_lab.tool.check.check import check_in
+        from aria_tiny_lab.tool.check.run import engine_for
 
-        with engine_for(options) as engine:
-            return result_of(check_in(engine, options), bool(given.out))
+        with engine_for(settings) as engine:
+            return result_of(check_in(engine, settings), bool(given.out))
 
 
 def record(given: Namespace) -> Result:
-    options = options_of(given)
-    from aria_tiny_lab.runs.split import record_to_file
+    settings = settings_from(given)
+    from aria_tiny_lab.tool.check.saved import record_to_file
 
-    trace = record_to_file(options, given.trace)
+    trace = record_to_file(settings, given.trace)
     assert trace.run
-    account, names = trace.run["check"], list(dict.fromkeys(request.workload for request in trace.requests))
+    summary, names = trace.run["check"], list(dict.fromkeys(request.workload for request in trace.requests))
     lines = [f"Recorded {', '.join(names)} in {given.trace}. Judge it with `aria-lab diagnose`."]
-    lines += [f"Not recorded: {name}, since {why}." for name, why in (account["skipped"] | account["crashed"]).items()]
+    lines += [f"Not recorded: {name}, since {why}." for name, why in (summary["skipped"] | summary["crashed"]).items()]
     data = {"trace": str(given.trace), "workloads": names, "notes": lines[1:], "provenance": trace.provenance}
     return Result(lines, data)
 
 
 def diagnose(given: Namespace) -> Result:
     prompts = read_prompts(given.text or ())
-    from aria_tiny_lab.runs.split import diagnose_file
+    from aria_tiny_lab.tool.check.saved import diagnose_file
 
     report = diagnose_file(given.model, given.trace, given.original, given.quantised, prompts)
     return result_of(report, bool(given.out))
@@ -86,12 +69,12 @@ def _conclusion(found: "Bisection") -> str:
 
 
 def bisect(given: Namespace) -> Result:
-    options = options_of(given)
+    settings = settings_from(given)
     import pandas as pd
 
-    from aria_tiny_lab.runs import bisect as bisecting
+    from aria_tiny_lab.tool.check import bisect as bisecting
 
-    found = bisecting.bisect(options, given.between)
+    found = bisecting.bisect(settings, given.between)
     rows = [
         {
             "version": each.version,

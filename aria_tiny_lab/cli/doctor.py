@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.devices import device_for, device_name, gpu_count, rocm_architecture
-from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.core.casts import Rounding
+from aria_tiny_lab.core.devices import device_for, device_name, gpu_count, rocm_architecture
+from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.processes.capacity import GIB, free_memory
+from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.incidents.rms_norm.experiment import cells_matched, chain_drift, count_differences, published_input
+from aria_tiny_lab.incidents.rms_norm.fingerprint import fingerprint
 from aria_tiny_lab.incidents.rms_norm.kernels import KERNELS, MACHINE_CODE, Kernel, get_kernel
-from aria_tiny_lab.kernels.casts import Rounding
-from aria_tiny_lab.kernels.fingerprint import fingerprint
-from aria_tiny_lab.processes.capacity import GIB, free_memory
-from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine import releases
 from aria_tiny_lab.vllm_engine.engine import why_not
 from aria_tiny_lab.vllm_engine.runtime import Runtime

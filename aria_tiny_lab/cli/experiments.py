@@ -9,21 +9,20 @@ import pandas as pd
 
 from aria_tiny_lab.cli.output import Result, deliver
 from aria_tiny_lab.cli.parser import given_text
-from aria_tiny_lab.devices import DTYPES, device_for, device_name
-from aria_tiny_lab.dtypes import dtype_name
-from aria_tiny_lab.errors import LabError, printable
+from aria_tiny_lab.core.devices import DTYPES, device_for, device_name
+from aria_tiny_lab.core.dtypes import dtype_name
+from aria_tiny_lab.core.errors import LabError, printable
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.core.models.texts import PROMPTS
+from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.incidents.aria.engine import LabEngine
-from aria_tiny_lab.incidents.aria.experiment import divisible
-from aria_tiny_lab.incidents.aria.experiment import sweep as sweep_sizes
+from aria_tiny_lab.incidents.aria.experiment import divisible, sweep as sweep_sizes
 from aria_tiny_lab.incidents.aria.figure import coherence_figure
 from aria_tiny_lab.incidents.aria.fix import set_fixed
 from aria_tiny_lab.incidents.aria.model import tiny_aria
 from aria_tiny_lab.incidents.rms_norm import experiment as drifting
 from aria_tiny_lab.incidents.rms_norm.figure import drift_figure
 from aria_tiny_lab.incidents.rms_norm.model import tiny_mixtral
-from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
-from aria_tiny_lab.models.texts import PROMPTS
-from aria_tiny_lab.versions import provenance
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 
@@ -38,7 +37,9 @@ def _columns(frame: pd.DataFrame, formats: dict[str, str]) -> list[str]:
 
 
 def _vllm(options: Namespace) -> VllmEngine:
-    return VllmEngine(dict(options.engine_arg or ()), vllm=options.vllm, python=options.python, kernels=options.kernels)
+    return VllmEngine(
+        dict(options.engine_args or ()), vllm=options.vllm, python=options.python, kernels=options.kernels
+    )
 
 
 def model(options: Namespace) -> Result:

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aria_tiny_lab.errors import LabError, printable
-from aria_tiny_lab.files import atomic_path, require_writable
+from aria_tiny_lab.core.errors import LabError, printable
+from aria_tiny_lab.core.files import atomic_path, require_writable
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
-_MARKDOWN, _WITH_MARKDOWN = "report.md", ("check", "bisect")
+_MARKDOWN, _WITH_MARKDOWN = "report.md", ("check", "bisect", "diagnose")
 _TABLES = ("table", "rows", "model_rows", "all_seeds")
 
 
@@ -67,7 +67,7 @@ def require_room(folder: Path, command: str) -> None:
 
 def _save(result: Result, document: str, folder: Path, command: str) -> None:
     """No old file is replaced until every new one is written."""
-    from aria_tiny_lab.style import png
+    from aria_tiny_lab.core.style import png
 
     files = {f"{command}.json": f"{document}\n".encode()}
     for name, frame in result.tables.items():

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from aria_tiny_lab.dtypes import DTYPE_NAMES
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.files import read_text
-from aria_tiny_lab.runs.options import KERNELS, WORKLOADS
+from aria_tiny_lab.core.dtypes import DTYPE_NAMES
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.files import read_text
+from aria_tiny_lab.tool.check.settings import KERNELS
+from aria_tiny_lab.tool.check.workloads import RECIPES
 
 _MODEL = "tiny-aria, tiny-mixtral, a hub id or a folder"
 _ORIGINAL = "the model that a quantised one was made from, to judge its rounding too"
@@ -40,7 +41,7 @@ def given_text(options: argparse.Namespace) -> str | None:
 def _add_engine_options(add: Callable[..., object]) -> None:
     add("--dtype", choices=DTYPE_NAMES, help="default: float32 on a CPU, the checkpoint's on a GPU")
     about = "an argument for vLLM, its value as JSON or text; repeatable"
-    add("--engine-arg", type=_engine_argument, action="append", metavar="NAME=VALUE", help=about)
+    add("--engine-arg", type=_engine_argument, action="append", dest="engine_args", metavar="NAME=VALUE", help=about)
     add("--vllm", metavar="VERSION", help="a release to fetch into the cache, or latest (default: the installed one)")
     add("--python", metavar="PATH", help="run vLLM under that interpreter, which need not have this package")
     about = "on a CPU: torch (the default) stands in for vLLM's Triton kernels, and triton interprets them"
@@ -52,8 +53,8 @@ def _add_check_options(add: Callable[..., object]) -> None:
     add("--ep", action="store_true", help="give each TP rank whole experts")
     add("--pp", type=int, default=1, metavar="N", help="pipeline stages (default: 1)")
     add("--tiny", action="store_true", help="fetch no weights, and check a shrunken model with random ones")
-    about = f"{', '.join(WORKLOADS)} (default: all that apply and fit)"
-    add("--workload", nargs="+", action="extend", metavar="NAME", help=about)
+    about = f"{', '.join(RECIPES)} (default: all that apply and fit)"
+    add("--workload", nargs="+", action="extend", dest="workloads", metavar="NAME", help=about)
     add("--lora", metavar="FOLDER", help="an adapter that peft saved (default: seeded random ones)")
 
 
@@ -145,7 +146,7 @@ def build_parser() -> argparse.ArgumentParser:
     add(
         "--dtype",
         choices=DTYPE_NAMES,
-        help="the narrower side's dtype, if known; float32 and float16 make the test sharper",
+        help="the narrower side's dtype, if known; float32 and float16 let it see smaller faults",
     )
     add("--quantised", action="store_true", help="one side has quantised weights, so its errors may be larger")
     add("--moe", action="store_true", help="the model has routers, so a few scattered positions may change experts")

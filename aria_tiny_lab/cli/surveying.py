@@ -8,15 +8,15 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aria_tiny_lab.cli.checking import options_of
+from aria_tiny_lab.cli.checking import settings_from
 from aria_tiny_lab.cli.judging import STATUS
 from aria_tiny_lab.cli.output import Result
-from aria_tiny_lab.errors import LabError, one_line, positive_seconds
-from aria_tiny_lab.files import cache_dir, require_writable
-from aria_tiny_lab.incidents.survey.registry import Architecture, shared_architectures
-from aria_tiny_lab.incidents.survey.results import Results, Row, group_of
-from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.core.errors import LabError, one_line, positive_seconds
+from aria_tiny_lab.core.files import cache_dir, require_writable
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.findings import Verdict
+from aria_tiny_lab.tool.survey.architectures import Architecture, shared_architectures
+from aria_tiny_lab.tool.survey.results import Results, Row, group_of
 from aria_tiny_lab.vllm_engine.arguments import require_known
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ def _chosen(names: list[str], engine: "VllmEngine") -> list[Architecture]:
     return [shared[name] for name in dict.fromkeys(names or shared)]
 
 
-def _cached_file(settings: dict[str, Any]) -> Path:
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+def _cached_file(about: dict[str, Any]) -> Path:
+    digest = hashlib.sha256(json.dumps(about, sort_keys=True).encode()).hexdigest()
     return cache_dir("surveys") / f"{digest[:16]}.json"
 
 
@@ -59,7 +59,7 @@ def _counts(rows: list[Row]) -> dict[str, dict[str, int]]:
     return {group: Counter(str(row["verdict"]) for row in rows if group_of(row) == group) for group in groups}
 
 
-def _result(rows: list[Row], settings: dict[str, Any], notes: list[str]) -> Result:
+def _result(rows: list[Row], about: dict[str, Any], notes: list[str]) -> Result:
     import pandas as pd
 
     counts, verdicts = _counts(rows), {Verdict(row["verdict"]) for row in rows}
@@ -73,11 +73,11 @@ def _result(rows: list[Row], settings: dict[str, Any], notes: list[str]) -> Resu
     table = pd.DataFrame(rows)
     for column in ("workloads", "left_out", "control"):
         table[column] = table[column].map(json.dumps)
-    data = {"rows": rows, "counts": counts, "notes": notes, "provenance": settings}
+    data = {"rows": rows, "counts": counts, "notes": notes, "provenance": about}
     return Result(lines + notes, data, status=STATUS[gravest], tables={"rows": table})
 
 
-def _options(given: Namespace) -> Options:
+def _settings(given: Namespace) -> Settings:
     if given.lora is not None:
         raise LabError("One adapter cannot fit every architecture. Leave out --lora: each gets random adapters.")
     if given.tp < 1:
@@ -88,26 +88,27 @@ def _options(given: Namespace) -> Options:
         if given.results.is_dir():
             raise LabError(f"{given.results} is a folder. Name the file for the results.")
         require_writable(given.results.parent)
-    return options_of(Namespace(**vars(given) | {"model": "", "tiny": True}))
+    return settings_from(Namespace(**vars(given) | {"model": "", "tiny": True}))
 
 
 def survey(given: Namespace) -> Result:
-    options, timeout = _options(given), positive_seconds(given.timeout, "--timeout")
-    from aria_tiny_lab.incidents.survey.census import SurveyEngine, settings_of
-    from aria_tiny_lab.incidents.survey.jobs import default_jobs, run_survey
+    settings, timeout = _settings(given), positive_seconds(given.timeout, "--timeout")
+    from aria_tiny_lab.tool.check.run import engine_for
+    from aria_tiny_lab.tool.survey.jobs import default_jobs, run_survey
+    from aria_tiny_lab.tool.survey.survey import PRELOAD, survey_provenance
 
-    with SurveyEngine(options) as engine:
-        require_known(options.engine_args, engine.runtime.folder)
-        chosen, settings = _chosen(given.architectures, engine), settings_of(engine, options)
-        results = Results.resume(given.results or _cached_file(settings), settings)
+    with engine_for(settings, PRELOAD) as engine:
+        require_known(settings.engine_args, engine.runtime.folder)
+        chosen, about = _chosen(given.architectures, engine), survey_provenance(engine, settings)
+        results = Results.resume(given.results or _cached_file(about), about)
         done = {name for name, row in results.rows.items() if not given.retry or row["verdict"] != Verdict.INCONCLUSIVE}
         waiting = [architecture for architecture in chosen if architecture.name not in done]
         run_survey(
-            engine, options, waiting, results, timeout, given.jobs or default_jobs(engine, options, len(waiting))
+            engine, settings, waiting, results, timeout, given.jobs or default_jobs(engine, settings, len(waiting))
         )
     notes = list(engine.notes)
     if earlier := len(chosen) - len(waiting):
         notes.append(f"{earlier} of these results were measured earlier, and read from {results.path}.")
     if not given.results:  # a finished survey must not answer for the next one
         results.path.unlink(missing_ok=True)
-    return _result([results.rows[architecture.name] for architecture in chosen], settings, notes)
+    return _result([results.rows[architecture.name] for architecture in chosen], about, notes)

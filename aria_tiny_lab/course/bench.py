@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,32 +11,31 @@ from typing import Any, Self
 import pandas as pd
 import torch
 
-from aria_tiny_lab.course.faults.patched import Edit, patched
-from aria_tiny_lab.diagnosis.report import Report
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.files import DATA
-from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.models.quiet import quiet_transformers
-from aria_tiny_lab.processes.workload import Workload
-from aria_tiny_lab.runs.check import check_in
-from aria_tiny_lab.runs.loop import load_reference
-from aria_tiny_lab.runs.material import Material
-from aria_tiny_lab.runs.options import Options
-from aria_tiny_lab.runs.setup import set_up
-from aria_tiny_lab.runs.starts import config_for
-from aria_tiny_lab.runs.workloads import RECIPES
-from aria_tiny_lab.tracing.rows import LOGITS, POSITION, REQUEST, STEP
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.processes.ranks import reason_of
+from aria_tiny_lab.core.progress import quiet_transformers
+from aria_tiny_lab.core.traces.rows import LOGITS, POSITION, REQUEST, STEP
+from aria_tiny_lab.core.workload import Workload
+from aria_tiny_lab.course.faults.in_vllm import Edit, patched
+from aria_tiny_lab.tool.check.bisect import CANNOT_RUN
+from aria_tiny_lab.tool.check.check import check_in
+from aria_tiny_lab.tool.check.inputs import Inputs
+from aria_tiny_lab.tool.check.run import plan_of, prepared
+from aria_tiny_lab.tool.check.scope import is_fallback
+from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.check.workloads import RECIPES
+from aria_tiny_lab.tool.report import Report, Row
+from aria_tiny_lab.tool.survey.architectures import stored_config
 from aria_tiny_lab.vllm_engine.engine import TESTED, LiveVllm, VllmEngine, why_not
+from aria_tiny_lab.vllm_engine.recording import config_for
 from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 
-STAND_INS = DATA / "stand_ins"
+SUBJECTS = {"cohere2": 1, "aria": 2}  # each stand-in, with its TP size
 
 
 def stand_in_config(name: str) -> dict[str, Any]:
-    known = sorted(path.stem for path in STAND_INS.glob("*.json"))
-    if name not in known:
-        raise LabError(f"There is no stand-in {name!r}. Use one of {', '.join(known)}.")
-    return dict(json.loads((STAND_INS / f"{name}.json").read_text("utf-8")))
+    return stored_config(f"{name}/plain")
 
 
 @dataclass
@@ -45,14 +44,14 @@ class Running:
 
     live: LiveVllm
     reference: Model
-    material: Material
+    inputs: Inputs
 
     @torch.no_grad()
     @quiet_transformers()
     def play(self, workload: Workload | str) -> pd.DataFrame:
         """A row for each token that vLLM computed: its request, position and step, and its logits' relative error."""
         if isinstance(workload, str):
-            workload = RECIPES[workload].build(self.material)
+            workload = RECIPES[workload].build(self.inputs)
         trace = self.live.record(workload)
         logits = trace.rows[LOGITS][0]
         requests, positions, steps = logits.tags.long().T[[REQUEST, POSITION, STEP]]
@@ -100,28 +99,47 @@ class Bench:
             return _OnTheCpu(choose_runtime(None, patched(self.release, self.edits, self.folder)))
         return _OnTheCpu(choose_runtime(self.release, None))
 
-    def _options(self, model: str, changes: dict[str, Any], **options: Any) -> Options:
+    def _settings(self, model: str, changes: dict[str, Any], **options: Any) -> Settings:
         folder = self.folder / model
         config = stand_in_config(model) | changes
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config), "utf-8")
-        return Options(folder, dtype="float32", tiny=True, **options)
+        return Settings(folder, dtype="float32", tiny=True, **options)
 
     def check(self, model: str, changes: dict[str, Any] | None = None, **options: Any) -> Report:
         """As `aria_tiny_lab.check`, with no search for the trigger. `changes` are made in the model's config."""
-        return check_in(self.engine, self._options(model, changes or {}, **options), find_trigger=False)
+        return check_in(self.engine, self._settings(model, changes or {}, **options), find_trigger=False)
 
     @contextmanager
     def start(self, model: str, ready_for: Sequence[str] = ("single",), **options: Any) -> Iterator[Running]:
         """The engine gets the settings that those workloads need."""
-        with set_up(self.engine, self._options(model, {}, workloads=ready_for, **options)) as setup:
-            reference = load_reference(setup.config)  # while vLLM is imported
-            with self.engine.launch(config_for(ready_for, setup.config, setup.material)) as live:
-                setup.material.block_tokens = live.block_tokens()
-                yield Running(live, reference, setup.material)
+        with prepared(self.engine, self._settings(model, {}, workloads=ready_for, **options)) as run:
+            plans = [plan_of(name, run.inputs) for name in ready_for]
+            with self.engine.launch(config_for(plans, run.config)) as live:
+                run.inputs.block_tokens = live.block_tokens()
+                yield Running(live, run.reference(), run.inputs)
 
 
 def verdict_rows(reports: dict[str, Report]) -> pd.DataFrame:
     """A row for each workload of each named run."""
     rows = [(run, each.name, each.verdict, each.location) for run in reports for each in reports[run].workloads]
     return pd.DataFrame(rows, columns=["run", "workload", "verdict", "first faulty place"])
+
+
+def _outcome(vllm: Bench, model: str, tp: int) -> Row:
+    try:
+        report = vllm.check(model, tp=tp, workloads=["single"])
+    except LabError as error:
+        return {"verdict": CANNOT_RUN, "place": None, "cause": reason_of(error), "error": None, "code": None}
+    return {
+        "verdict": str(report.verdict),
+        "place": report.location,
+        "cause": report.cause,
+        "error": float(report.table["error"].max()),
+        "code": "transformers'" if is_fallback(report.provenance["vllm_class"]) else "vLLM's own",
+    }
+
+
+def history_rows(release: str, subjects: Mapping[str, int]) -> list[Row]:
+    with Bench(release) as vllm:
+        return [{"model": name, "release": release} | _outcome(vllm, name, tp) for name, tp in subjects.items()]

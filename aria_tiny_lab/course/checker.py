@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.errors import one_line
+from aria_tiny_lab.core.errors import one_line
 
 
 @dataclass(frozen=True, repr=False)

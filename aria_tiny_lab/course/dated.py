@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import pandas as pd
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.files import DATA, atomic_path
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.files import DATA, atomic_path
 
 VERSION = 1
 

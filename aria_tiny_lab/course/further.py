@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.incidents.rms_norm.model import REAL
-from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
 
 
 def further_aria() -> Checkpoint:

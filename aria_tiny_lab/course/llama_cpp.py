@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import gguf
 import httpx
@@ -19,10 +20,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.models.cache import cached
-from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
-from aria_tiny_lab.models.hub import DONOR, weight_files
+from aria_tiny_lab.core.cache import cached
+from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.core.models.hub import DONOR, weight_files
 from aria_tiny_lab.vllm_engine.serving import LOOPBACK, free_port
 
 KINDS = ("F16", "Q8_0", "Q4_0")
@@ -30,6 +31,11 @@ _START_SECONDS, _STOP_SECONDS, _POLL_SECONDS = 120, 10, 0.05
 _CONTEXT = 1024
 _PR_SET_PDEATHSIG = 1
 _MOST_THREADS = 4  # the model is small, and idle threads spin
+
+QUESTION = "Why does bread rise?"
+ADDS_BOS = ("--override-kv", "tokenizer.ggml.add_bos_token=bool:true")  # as Gemma's and Llama 3's tokenizers do
+_NEW_TOKENS = 32
+_TIMEOUT = 120  # seconds
 
 
 def find_server() -> str | None:
@@ -148,3 +154,36 @@ def llama_server(model: Path, *arguments: str) -> Iterator[str]:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_STOP_SECONDS)
             process.kill()
+
+
+def _ask(server: httpx.Client, prompt: str | list[int]) -> dict[str, Any]:
+    ids = prompt
+    if isinstance(prompt, str):
+        ids = server.post("/tokenize", json={"content": prompt, "add_special": True}).json()["tokens"]
+    request = {"prompt": prompt, "n_predict": _NEW_TOKENS, "temperature": 0, "n_probs": 1, "cache_prompt": False}
+    reply = server.post("/completion", json=request).raise_for_status().json()
+    chosen = reply["completion_probabilities"]
+    return {
+        "prompt": ids,
+        "prompt_tokens": reply["tokens_evaluated"],
+        "text": reply["content"],
+        "tokens": [each["id"] for each in chosen],
+        "logprobs": [each["logprob"] for each in chosen],
+    }
+
+
+def ask_three_ways(question: str = QUESTION) -> dict[str, dict[str, Any]]:
+    """Each greedy reply, with the prompt's tokens as the server made them."""
+    tokenizer = resolve(DONOR).tokenizer
+    chat = [{"role": "user", "content": question}]
+    text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    prompts = {
+        "the chat, as token ids": tokenizer.encode(text, add_special_tokens=False),
+        "the chat, as text": text,
+        "the bare question": question,
+    }
+    with (
+        llama_server(smollm2_gguf(), *ADDS_BOS) as url,
+        httpx.Client(base_url=url, timeout=_TIMEOUT, trust_env=False) as server,
+    ):
+        return {way: _ask(server, prompt) for way, prompt in prompts.items()}

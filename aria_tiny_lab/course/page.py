@@ -1,28 +1,33 @@
 """What a chapter puts on its page. It looks the same in JupyterLab and in the book, and needs no network.
 
-Captions are ours and may hold HTML. Tables may hold a model's text, so they are escaped.
+Captions are ours and may hold HTML. Tables may hold a model's text, so they are escaped. A claim that fails stops a
+build. In a learner's kernel it says what no longer holds, and the chapter goes on.
 """
 
 import base64
 import html
 import inspect
+import os
 import re
+import sys
 import textwrap
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import starmap, zip_longest
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import pandas as pd
-from huggingface_hub.utils import disable_progress_bars
-from huggingface_hub.utils import logging as hub_logging
+from huggingface_hub.utils import disable_progress_bars, logging as hub_logging
+from IPython import get_ipython
 from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 
-from aria_tiny_lab.devices import gpu_count
-from aria_tiny_lab.errors import LabError, printable
-from aria_tiny_lab.style import image_tag, png
+from aria_tiny_lab.core.devices import gpu_count
+from aria_tiny_lab.core.errors import LabError, one_line, printable
+from aria_tiny_lab.core.style import image_tag, png
 from aria_tiny_lab.vllm_engine.engine import why_not
 
 _LONGEST_FIGURE, _SENTENCE = 36, 50  # characters
@@ -32,6 +37,9 @@ _TABLE_STYLE = """<style>
 .lab-table table.dataframe td.lab-figure { white-space: nowrap; }
 .lab-table table.dataframe tr.lab-highlight td { background: #e69f0055; font-weight: 700; }
 </style>"""
+
+STRICT = "ARIA_LAB_STRICT"
+
 
 # The hub's bars and its advice would stay in the page.
 disable_progress_bars()
@@ -170,3 +178,38 @@ def slider(label: str, frames: dict[Any, Figure], caption: str, alt: str, start:
     images = {str(value): image_tag(figure, f"{alt} ({label}: {value})", 100) for value, figure in frames.items()}
     control = range_input(label, images, start)
     show_html(f'<figure class="lab-slider">{control}<figcaption>{caption}</figcaption></figure>', alt)
+
+
+def _is_strict() -> bool:
+    return os.environ.get(STRICT) == "1"
+
+
+@contextmanager
+def claim(sentence: str) -> Iterator[None]:
+    """Holds the assertions behind `sentence`, and after them any prose that rests on it."""
+    try:
+        yield
+    except (AssertionError, LookupError) as error:
+        if _is_strict():
+            raise AssertionError(f"The claim that {sentence} fails. {error}".strip()) from error
+        if isinstance(error, AssertionError):
+            note(f"With these values, it no longer holds that {sentence}.")
+        else:
+            note(f"These values leave out a run that is needed to show that {sentence}.")
+
+
+def _explain(shell: Any, kind: type, error: Exception, frames: TracebackType, **_: Any) -> None:
+    sys.last_type, sys.last_value, sys.last_traceback = kind, error, frames  # what %tb and %debug read
+    if isinstance(error, LabError):
+        note(one_line(str(error), 800))
+        return
+    in_cells = [frame for frame in traceback.extract_tb(frames) if shell.compile.format_code_name(frame.filename)]
+    where = f" at “{in_cells[-1].line}”" if in_cells else ""
+    advice = "Run the cells above first, or check the name." if isinstance(error, NameError) else ""
+    note(f"This cell stopped{where}, with {one_line(error).rstrip('.')}. {advice} For more, run %tb in a new cell.")
+
+
+def explain_errors() -> None:
+    """In a learner's kernel, a cell that fails says why in a sentence. It still stops Run All."""
+    if not _is_strict():
+        get_ipython().set_custom_exc((Exception,), _explain)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.processes.workload import Workload
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.workload import Workload
 
 BLOCK = 16  # tokens
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 
 _SET_BY_THE_LAB = ("model", "tensor_parallel_size", "dtype", "worker_cls", "host", "port")
 _DEFINED_IN = ("engine/arg_utils.py", "entrypoints/llm.py")

@@ -15,8 +15,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.processes.rendezvous import Log
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.processes.rendezvous import Log
 
 Vllm = Any  # one of vLLM's objects
 

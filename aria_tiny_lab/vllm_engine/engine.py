@@ -11,22 +11,23 @@ from pathlib import Path
 import torch
 from packaging.version import Version
 
-from aria_tiny_lab.devices import device_for
-from aria_tiny_lab.dtypes import dtype_name
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.models import hub
-from aria_tiny_lab.models.built_in import BUILT_IN
-from aria_tiny_lab.models.checkpoint import Checkpoint, Model
-from aria_tiny_lab.processes import capacity
-from aria_tiny_lab.processes.engine import Engine, LiveEngine
-from aria_tiny_lab.processes.ranks import Host, Ranks, Remote, loopback_environment
-from aria_tiny_lab.processes.run_config import EngineArguments, RunConfig
-from aria_tiny_lab.servers.replies import Reply
-from aria_tiny_lab.tracing.contents import identity
-from aria_tiny_lab.versions import version_of
-from aria_tiny_lab.vllm_engine import launcher, memory, platforms, releases
+from aria_tiny_lab.core.devices import device_for
+from aria_tiny_lab.core.dtypes import dtype_name
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models import hub
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model
+from aria_tiny_lab.core.models.named_models import BUILT_IN
+from aria_tiny_lab.core.processes import capacity
+from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig
+from aria_tiny_lab.core.processes.ranks import Host, Ranks, Remote, loopback_environment
+from aria_tiny_lab.core.reply import Reply
+from aria_tiny_lab.core.traces.contents import identity
+from aria_tiny_lab.core.versions import version_of
+from aria_tiny_lab.core.workload import EngineArguments
+from aria_tiny_lab.vllm_engine import launcher, platforms, releases
 from aria_tiny_lab.vllm_engine.arguments import require_usable
 from aria_tiny_lab.vllm_engine.hosts import DRIVER, new_host
+from aria_tiny_lab.vllm_engine.platforms import BLOCK_TOKENS, SEQUENCES, kv_cache_bytes, needed_bytes
 from aria_tiny_lab.vllm_engine.probe import ON_LOAD
 from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 from aria_tiny_lab.vllm_engine.serving import LOOPBACK, Server, flag, free_port
@@ -57,9 +58,9 @@ def llm_arguments(config: RunConfig) -> EngineArguments:
         "enable_prefix_caching": False,  # a cached prefix would outlive a change
         "max_model_len": config.max_tokens,
         "max_num_batched_tokens": max(config.max_tokens, _MIN_STEP_TOKENS),
-        "max_num_seqs": min(memory.SEQUENCES, config.engine_args.get("max_num_batched_tokens") or memory.SEQUENCES),
-        "kv_cache_memory_bytes": memory.kv_cache_bytes(config),
-        "block_size": memory.BLOCK_TOKENS,
+        "max_num_seqs": min(SEQUENCES, config.engine_args.get("max_num_batched_tokens") or SEQUENCES),
+        "kv_cache_memory_bytes": kv_cache_bytes(config),
+        "block_size": BLOCK_TOKENS,
         "seed": 0,
     }
     if config.ep:
@@ -126,7 +127,7 @@ class VllmEngine(Engine[LiveVllm]):
     def require_fit(self, config: RunConfig) -> None:
         self._require_vllm(config.device)
         self.require_division(config.checkpoint, config.tp)
-        needed = memory.needed_bytes(config)
+        needed = needed_bytes(config)
         if self.local:
             capacity.require_memory(config.checkpoint.name, config.ranks, config.device, *needed)
 

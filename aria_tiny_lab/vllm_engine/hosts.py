@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from aria_tiny_lab.processes.ranks import Host
+from aria_tiny_lab.core.processes.ranks import Host
 from aria_tiny_lab.vllm_engine import cpu
 from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 

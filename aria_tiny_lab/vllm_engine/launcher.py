@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.tracing import rank_files
-from aria_tiny_lab.tracing.trace import Trace
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.traces.merge import files_of, load_ranks
+from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.vllm_engine.probe import STORE
 
 LAUNCHED = "ARIA_LAB_LAUNCHED"  # set while a recording runs as one rank
@@ -44,7 +44,7 @@ def meeting(path: Path, ranks: int) -> Iterator[None]:
     if size != ranks:
         raise LabError(f"WORLD_SIZE is {size}, and this run has {ranks} ranks.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    rank_files.files_of(path, size)[rank].unlink(missing_ok=True)
+    files_of(path, size)[rank].unlink(missing_ok=True)
     variables = {LAUNCHED: "1", "LOCAL_RANK": os.environ.get("LOCAL_RANK", str(rank))}
     store = path.absolute().with_name(f".{path.name}.store")
     if "MASTER_ADDR" not in os.environ and STORE not in os.environ:
@@ -58,13 +58,14 @@ def meeting(path: Path, ranks: int) -> Iterator[None]:
 
 def save(trace: Trace, path: Path) -> None:
     """Where the ranks share a folder, the last to finish leaves one file in place of them all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     if not is_one_rank():
         trace.save(path)
         return
     rank, size = _rank_and_size()
-    files = rank_files.files_of(path, size)
+    files = files_of(path, size)
     trace.save(files[rank])
     with suppress(FileNotFoundError, LabError):  # another rank is still writing, or is joining them
-        rank_files.load(path).save(path)
+        load_ranks(path).save(path)
         for file in files:
             file.unlink(missing_ok=True)

@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from packaging.version import InvalidVersion, Version
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.fetching import intact, is_intact, pip
-from aria_tiny_lab.files import cache_dir
+from aria_tiny_lab.core.cache import intact, is_intact, pip
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.files import cache_dir
 
 OLDEST, NEWEST_TESTED = Version("0.24.0"), Version("0.36.0")
 LATEST = "latest"
@@ -100,7 +100,7 @@ def overlay(version: Version) -> Path:
 
 def environment(version: Version) -> Path:
     """The interpreter of an environment with that release and all that it pins."""
-    from aria_tiny_lab.devices import rocm_architecture  # this imports torch, which an overlay need not wait for
+    from aria_tiny_lab.core.devices import rocm_architecture  # this imports torch, which an overlay need not wait for
 
     if rocm_architecture():
         raise LabError(

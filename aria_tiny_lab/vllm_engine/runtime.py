@@ -20,10 +20,10 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.models.cache import cached
-from aria_tiny_lab.processes.ranks import Interpreter
-from aria_tiny_lab.versions import version_of
+from aria_tiny_lab.core.cache import cached
+from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.processes.ranks import Interpreter
+from aria_tiny_lab.core.versions import version_of
 from aria_tiny_lab.vllm_engine import cpu, releases
 
 _PACKAGE = Path(__file__).parent.parent

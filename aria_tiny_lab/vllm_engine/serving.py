@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import httpx
 
-from aria_tiny_lab.errors import LabError, one_line
-from aria_tiny_lab.processes.ranks import Ranks
-from aria_tiny_lab.progress import progress
+from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.processes.ranks import Ranks
+from aria_tiny_lab.core.progress import progress
 
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.25

@@ -8,8 +8,8 @@ import support
 from build_book import chosen, drop_stale_results
 from run_chapters import affordable_jobs, run_chapters, without_results
 
-from aria_tiny_lab import devices
-from aria_tiny_lab.processes import capacity
+from aria_tiny_lab.core import devices
+from aria_tiny_lab.core.processes import capacity
 
 WAITS_WITH_A_FOLDER = """
 import pathlib, tempfile, time

@@ -7,7 +7,7 @@ import playing
 import pytest
 from support import ROOT
 
-from aria_tiny_lab.versions import version_of
+from aria_tiny_lab.core.versions import version_of
 from aria_tiny_lab.vllm_engine.engine import TESTED
 
 PROSE = sorted(ROOT.glob("book/*.md"))

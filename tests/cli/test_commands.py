@@ -17,11 +17,11 @@ from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import checking, experiments, run
 from aria_tiny_lab.cli.output import Result
 from aria_tiny_lab.cli.parser import build_parser
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.processes import capacity
+from aria_tiny_lab.core.processes.ranks import Host
+from aria_tiny_lab.core.progress import progress
 from aria_tiny_lab.incidents.rms_norm.experiment import published_table
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.processes import capacity
-from aria_tiny_lab.processes.ranks import Host
-from aria_tiny_lab.progress import progress
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_a_damaged_checkpoint(refused, small_aria, tmp_path, damage):
 
 def test_too_little_memory(refused, monkeypatch):
     monkeypatch.setattr(capacity, "free_memory", lambda: 2**29)
-    monkeypatch.setattr("aria_tiny_lab.devices.gpu_count", lambda: 0)
+    monkeypatch.setattr("aria_tiny_lab.core.devices.gpu_count", lambda: 0)
     assert re.search(r"TP=4 needs about .* and 0.5 GiB is free", refused("sweep", "--tp", 4))
 
 

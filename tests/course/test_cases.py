@@ -1,10 +1,10 @@
 import pytest
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.core.processes.ranks import Host
 from aria_tiny_lab.course.faults.benchmark import run_cases, scores
-from aria_tiny_lab.course.faults.cases import HANG, RANKS, CaseWorker
+from aria_tiny_lab.course.faults.catalogue import HANG, RANKS, CaseWorker
 from aria_tiny_lab.course.faults.subjects import subject
-from aria_tiny_lab.processes.ranks import Host
 
 
 def test_each_case_gets_its_verdict_and_place_on_a_seed_that_the_book_does_not_use():

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from aria_tiny_lab import LabError, diagnose, record
+from aria_tiny_lab.core.dtypes import dtype_name
 from aria_tiny_lab.course.mystery import Mystery
-from aria_tiny_lab.dtypes import dtype_name
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -23,7 +23,7 @@ def test_a_mystery_can_be_solved_and_only_one_verdict_is_accepted(seed):
 def test_a_seed_gives_the_same_case_and_does_not_give_it_away():
     first, second = Mystery(3), Mystery(3)
     assert torch.equal(first.candidate(first.ids).logits, second.candidate(second.ids).logits)
-    assert first._case.name not in repr(first)
+    assert first._fault.name not in repr(first)
     with pytest.raises(LabError, match="must be one of"):
         first.submit("broken")
 
@@ -58,7 +58,7 @@ def clues():
 def test_the_taught_method_leads_to_the_place(clues, seed):
     case = Mystery(seed)
     found = clues(case)
-    assert case.submit(case._case.verdict, found["starts in"]).right, found
+    assert case.submit(case._fault.verdict, found["starts in"]).right, found
     assert found["starts in"] != "model.embed_tokens"
     if seed == 109:
         assert found["from position"] == case.ids.shape[1]

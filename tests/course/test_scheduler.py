@@ -1,10 +1,9 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.core.workload import Workload
 from aria_tiny_lab.course.scheduler import BLOCK, schedule
-from aria_tiny_lab.processes.workload import Workload
 
 TEXT = list(range(100))
 PROMPTS = st.builds(lambda start, count: TEXT[start : start + count], st.sampled_from([0, 16]), st.integers(1, 50))

@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 
 from aria_tiny_lab import diagnose
-from aria_tiny_lab.devices import gpu_count
+from aria_tiny_lab.core.devices import gpu_count
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.prompts import random_tokens
+from aria_tiny_lab.core.models.texts import PASSAGES, PROMPTS
+from aria_tiny_lab.core.workload import Workload
 from aria_tiny_lab.incidents.aria import set_fixed
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.prompts import random_tokens
-from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
-from aria_tiny_lab.processes.workload import Workload
 
 IDS = random_tokens(512, 1, 20)[0].tolist()
 

@@ -1,13 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aria_tiny_lab import LabError, fingerprint
+from aria_tiny_lab.core.casts import ulp
 from aria_tiny_lab.incidents.rms_norm.experiment import cells_matched, chain_drift, published_input
 from aria_tiny_lab.incidents.rms_norm.kernels import find_kernel, get_kernel
-from aria_tiny_lab.kernels.casts import ulp
 
 
 def inputs(seed, width, rows=6):

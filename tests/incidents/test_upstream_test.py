@@ -2,8 +2,8 @@ import pandas as pd
 import torch
 from support import small_model
 
+from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.incidents.rms_norm.upstream_test import Candidate, enact, rate, token_table
-from aria_tiny_lab.models.prompts import random_tokens
 
 
 def test_holding_the_routing_removes_the_large_errors_and_keeps_the_small():

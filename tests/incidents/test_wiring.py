@@ -3,10 +3,10 @@ import torch
 from support import small_model
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.core.models.products import Float32Products
+from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
 from aria_tiny_lab.incidents.rms_norm.wiring import stream_norms, swapped_norms
-from aria_tiny_lab.models.products import Float32Products
-from aria_tiny_lab.models.prompts import random_tokens
 
 IDS = random_tokens(200, 2, 12)
 

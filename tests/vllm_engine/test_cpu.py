@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, quick, quick_lora, register
+from aria_tiny_lab.vllm_engine.cpu import SWITCH, ops, register, stand_ins
 
 HEADS, KV_HEADS, WIDTH, BLOCK, SCALE = 4, 2, 8, 4, 0.4
 TABLE = torch.tensor([[5, 1, 3], [2, 6, 0]], dtype=torch.int32)  # each request's blocks, out of order
@@ -25,7 +25,7 @@ def slots_of(request, positions):
 def test_writing_the_cache_skips_padding():
     key, value = torch.randn(2, 3, KV_HEADS, WIDTH)
     caches, expected = torch.zeros(2, 2, 3, BLOCK, KV_HEADS, WIDTH)
-    quick.write_kv(key, value, *caches, torch.tensor([6, -1, 0]))
+    stand_ins.write_kv(key, value, *caches, torch.tensor([6, -1, 0]))
     for cache, rows in zip(expected, (key, value), strict=True):
         cache[1, 2], cache[0, 0] = rows[0], rows[2]
     assert torch.equal(caches, expected)
@@ -39,12 +39,12 @@ def paged(**options):
         for length, new in zip(LENGTHS, NEW, strict=True)
     ]
     for index, (_, k, v) in enumerate(requests):
-        quick.write_kv(k, v, *caches, torch.tensor(slots_of(index, range(len(k)))))
+        stand_ins.write_kv(k, v, *caches, torch.tensor(slots_of(index, range(len(k)))))
     query = torch.cat([q for q, *_ in requests])
     output = torch.empty_like(query)
     starts = torch.tensor([0, NEW[0], sum(NEW)])
     options = {"causal": True, "block_table": TABLE} | options
-    quick.attention(query, *caches, output, starts, torch.tensor(LENGTHS), SCALE, **options)
+    stand_ins.attention(query, *caches, output, starts, torch.tensor(LENGTHS), SCALE, **options)
     return output, requests
 
 
@@ -88,7 +88,7 @@ def test_attention_follows_its_definition(names):
 
 @pytest.mark.parametrize("causal", [False, torch.tensor([True, False])])
 def test_attention_leaves_other_masks_to_the_kernel(causal):
-    with pytest.raises(quick.NeedsTheKernel):
+    with pytest.raises(stand_ins.NeedsTheKernel):
         paged(causal=causal)
 
 
@@ -100,7 +100,7 @@ def test_aligned_blocks_and_products_give_each_token_its_own_experts(expert_map)
     ops.moe_align_block_size(chosen, 4, BLOCK, pairs, experts, count, expert_map)
     products, total = torch.full((7, 2, 5), torch.nan), torch.empty(7, 5)
     local = weights if expert_map is None else weights[expert_map >= 0]
-    quick.expert_products(x, local, products, None, gates, pairs, experts, count, True, 2, {"BLOCK_SIZE_M": BLOCK})
+    stand_ins.expert_products(x, local, products, None, gates, pairs, experts, count, True, 2, {"BLOCK_SIZE_M": BLOCK})
     ops.moe_sum(products, total, chosen, expert_map)
     if expert_map is not None:
         gates = gates * (expert_map[chosen] >= 0)
@@ -123,8 +123,8 @@ def test_each_token_gets_its_own_adapter_or_none():
     x, adapters = torch.randn(3, WIDTH), torch.tensor([1, -1, 0])
     down, up = torch.randn(2, 1, 2, WIDTH), torch.randn(2, 1, 5, 2)
     shrunk, out = torch.empty(1, 3, 2), torch.ones(3, 5)
-    quick_lora.lora_shrink(x, [down], shrunk, adapters, 0.5)
-    quick_lora.lora_expand(shrunk, [up], out, adapters, add_inputs=True)
+    stand_ins.lora_shrink(x, [down], shrunk, adapters, 0.5)
+    stand_ins.lora_expand(shrunk, [up], out, adapters, add_inputs=True)
     added = [up[1, 0] @ down[1, 0] @ x[0], torch.zeros(5), up[0, 0] @ down[0, 0] @ x[2]]
     torch.testing.assert_close(out, 1 + 0.5 * torch.stack(added))
 
@@ -140,7 +140,7 @@ def test_each_pair_gets_its_own_adapter_of_its_own_expert(in_blocks, is_second_p
         blocks = [torch.empty(size, dtype=torch.int32) for size in ((3, 26), (3, 8), 3)]
         ops.moe_lora_align_block_size(chosen, adapters, 4, BLOCK, 3, 26, 8, *blocks, enabled, torch.arange(3))
     out, rows = torch.ones(5, 2, 6), x.flatten(0, 1) if is_second_product else x[:, 0]
-    quick_lora.expert_adapters(out, rows, down, up, gates, *blocks, adapters, 2, enabled, BLOCK, is_second_product)
+    stand_ins.expert_adapters(out, rows, down, up, gates, *blocks, adapters, 2, enabled, BLOCK, is_second_product)
     expected = torch.ones(5, 2, 6)
     for token in (0, 2, 3):
         for choice, expert in enumerate(chosen[token]):

@@ -10,12 +10,11 @@ from transformers import AutoConfig
 
 from aria_tiny_lab import LabError, check
 from aria_tiny_lab.cli import run
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.texts import PASSAGES, PROMPTS
 from aria_tiny_lab.incidents.aria import set_fixed
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
-from aria_tiny_lab.runs.compare import compare
-from aria_tiny_lab.vllm_engine import engine as vllm
-from aria_tiny_lab.vllm_engine import runtime
+from aria_tiny_lab.tool.logprobs.compare import compare
+from aria_tiny_lab.vllm_engine import engine as vllm, runtime
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 

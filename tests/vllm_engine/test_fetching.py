@@ -8,13 +8,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import run
+from aria_tiny_lab.core.cache import list_contents
 from aria_tiny_lab.course.bench import Bench
-from aria_tiny_lab.fetching import list_contents
 from aria_tiny_lab.vllm_engine import releases, runtime
 from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 
@@ -122,7 +121,7 @@ def test_the_interpreter_itself_is_asked_which_release_it_would_run(cache, damag
 
 def test_on_rocm_its_own_build_counts_as_the_release_and_no_cuda_build_is_installed(cache, monkeypatch):
     monkeypatch.setattr(runtime, "version_of", lambda name: "0.24.0+rocm721")
-    monkeypatch.setattr("aria_tiny_lab.devices.rocm_architecture", lambda: "gfx942")
+    monkeypatch.setattr("aria_tiny_lab.core.devices.rocm_architecture", lambda: "gfx942")
     assert choose_runtime("0.24.0", None, on_gpu=True) == Runtime()
     with pytest.raises(LabError, match=r"only the CUDA build of vLLM 0.30.0.*--python.*HIP_VISIBLE_DEVICES=-1"):
         choose_runtime("0.30.0", None, on_gpu=True)
@@ -132,7 +131,7 @@ def test_on_rocm_its_own_build_counts_as_the_release_and_no_cuda_build_is_instal
 
 @pytest.mark.vllm
 def test_on_a_gpu_box_the_chapters_bench_takes_an_overlay_and_the_cpu(cache, monkeypatch):
-    monkeypatch.setattr("aria_tiny_lab.devices.gpu_count", lambda: 8)
+    monkeypatch.setattr("aria_tiny_lab.core.devices.gpu_count", lambda: 8)
     with Bench("0.30.0") as bench:
         assert bench.engine.device(1) == bench.engine.device(2) == "cpu"
         assert bench.engine.versions["vllm"] == "0.30.0"

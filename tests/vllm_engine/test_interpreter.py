@@ -2,7 +2,7 @@
 
 import pytest
 
-from aria_tiny_lab.processes.ranks import Host, Remote
+from aria_tiny_lab.core.processes.ranks import Host, Remote
 from aria_tiny_lab.vllm_engine.cpu import ENVIRONMENT
 
 pytestmark = pytest.mark.triton

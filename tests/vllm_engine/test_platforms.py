@@ -9,15 +9,15 @@ import support
 import torch
 from transformers import AutoConfig
 
-from aria_tiny_lab import check, devices, versions
+from aria_tiny_lab import check
+from aria_tiny_lab.core import devices, versions
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.experiment import sweep
-from aria_tiny_lab.incidents.survey.findings import CONFIGS
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.tiny import tiny_checkpoint
-from aria_tiny_lab.processes.run_config import RunConfig
-from aria_tiny_lab.vllm_engine import engine as vllm
-from aria_tiny_lab.vllm_engine import platforms
+from aria_tiny_lab.tool.survey.architectures import CONFIGS
+from aria_tiny_lab.tool.tiny.tiny import tiny_checkpoint
+from aria_tiny_lab.vllm_engine import engine as vllm, platforms
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 GIB = 2**30

@@ -7,22 +7,22 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.course.faults.case import LOGIC, NOISE, Case
-from aria_tiny_lab.course.faults.cases import CASES, RANKS, CaseWorker, record_as_engine, run_case
+from aria_tiny_lab.core.devices import DTYPES
+from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.models.products import Float32Products
+from aria_tiny_lab.core.processes.ranks import Host, Ranks
+from aria_tiny_lab.core.progress import progress
+from aria_tiny_lab.core.traces.merge import collect
+from aria_tiny_lab.core.traces.sites import Pairing
+from aria_tiny_lab.core.traces.trace import Trace
+from aria_tiny_lab.course.faults.catalogue import CASES, RANKS, CaseWorker, record_as_engine, run_case
+from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, InModel
 from aria_tiny_lab.course.faults.subjects import LAYERS, subject
-from aria_tiny_lab.devices import DTYPES
-from aria_tiny_lab.diagnosis.diagnose import diagnose
-from aria_tiny_lab.diagnosis.report import Row
-from aria_tiny_lab.incidents.rms_norm.top5 import greedy_replies, passes_top5
-from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.models.products import Float32Products
-from aria_tiny_lab.processes.ranks import Host, Ranks
-from aria_tiny_lab.progress import progress
-from aria_tiny_lab.tracing.merge import collect
-from aria_tiny_lab.tracing.recorder import record
-from aria_tiny_lab.tracing.sites import Pairing
-from aria_tiny_lab.tracing.trace import Trace
-from aria_tiny_lab.verdict import Verdict
+from aria_tiny_lab.incidents.rms_norm.upstream_test import greedy_replies, passes_top5
+from aria_tiny_lab.tool.diagnose import diagnose
+from aria_tiny_lab.tool.findings import Verdict
+from aria_tiny_lab.tool.recording.recorder import record
+from aria_tiny_lab.tool.report import Row
 
 SGLANG_DEFAULT = 1e-3
 
@@ -62,7 +62,7 @@ def _usual_checks(reference: Model, trace: Trace) -> Row:
     }
 
 
-def _run_on_ranks(case: Case, layer: int, ids: Tensor, ranks: Ranks) -> tuple[Trace, str | None] | None:
+def _run_on_ranks(case: InModel, layer: int, ids: Tensor, ranks: Ranks) -> tuple[Trace, str | None] | None:
     results = ranks.call("run", case.name, layer, ids)
     if results[0] is None:
         return None
@@ -70,7 +70,7 @@ def _run_on_ranks(case: Case, layer: int, ids: Tensor, ranks: Ranks) -> tuple[Tr
     return collect(files), places[0]
 
 
-def _one_run(case: Case, model: Model, layer: int, ids: Tensor, ranks: Ranks) -> Row | None:
+def _one_run(case: InModel, model: Model, layer: int, ids: Tensor, ranks: Ranks) -> Row | None:
     result = _run_on_ranks(case, layer, ids, ranks) if case.parallel else run_case(case, model, layer, ids)
     if result is None:
         return None

@@ -1,50 +1,165 @@
-"""Faults to plant in a copy of vLLM 0.24.0. One copy holds them all, and a file switches each on."""
+"""Faults to plant in a copy of a vLLM release, which stands for a maintainer's checkout.
 
+One copy of vLLM 0.24.0 can hold all of them, and a file switches each one on.
+"""
+
+import shlex
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Self
 
-from aria_tiny_lab.course.faults.patched import Edit
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.course.faults.fault import InVllm
+from aria_tiny_lab.vllm_engine.runtime import choose_runtime
 
-BACKEND = "v1/attention/backends/triton_attn.py"
-NEW = "cu_seqlens_q.diff()"
-# Each has a file, a piece of it, and what stands there when the fault is on.
-FAULTS = {
-    "batch": (BACKEND, "block_table={},", "block_table", "block_table[:1].expand_as(block_table)"),
-    "chunked": (BACKEND, "seqused_k={},", "seqused_k", f"seqused_k - ({NEW} > 4) * ((seqused_k - {NEW}) % 16)"),
-    "long": (BACKEND, "window_size={},", "self.sliding_window", "(127, 0)"),
-    "prefix": ("v1/core/kv_cache_utils.py", "hash_function(({}, curr_", "parent_block_hash", "NONE_HASH"),
-    "reuse": ("v1/core/sched/scheduler.py", "request.num_computed_tokens = {}\n", "0", "16"),
-    "speculative": ("v1/sample/rejection_sampler.py", "  token_id = {}\n", "target_argmax_id", "draft_token_id"),
-    "lora": (
-        "lora/ops/triton_ops/lora_kernel_metadata.py",
-        "{}, non_blocking=True\n        )\n\n        # token_indices",
-        "token_lora_mapping",
-        "token_lora_mapping.clamp(max=0)",
+Edit = tuple[str, str, str]  # a file under vllm/, the text that stands there once, and what replaces it
+
+_BACKEND = "v1/attention/backends/triton_attn.py"
+FAULTS = [
+    InVllm(
+        switch="batch",
+        name="All requests in a step read the same blocks",
+        tell="Nothing goes wrong until requests share a step.",
+        file=_BACKEND,
+        around="block_table={},",
+        right="block_table",
+        wrong="block_table[:1].expand_as(block_table)",
     ),
-    "image": (
-        "model_executor/models/utils.py",
-        "mm_embeds_flat = {}\n",
-        "_flatten_embeddings(multimodal_embeddings)",
-        "_flatten_embeddings(multimodal_embeddings).flip(0)",
+    InVllm(
+        switch="chunked",
+        name="A chunk's context is cut to whole blocks",
+        tell="It starts where a chunk first begins inside a block.",
+        file=_BACKEND,
+        around="seqused_k={},",
+        right="seqused_k",
+        wrong="seqused_k - (cu_seqlens_q.diff() > 4) * ((seqused_k - cu_seqlens_q.diff()) % 16)",
     ),
-    "ep": ("model_executor/layers/fused_moe/expert_map_manager.py", "start_idx = {} * base", "ep_rank", "0"),
-    "pp": (
-        "model_executor/models/mixtral.py",
-        "residual = {}\n",
-        'intermediate_tensors["residual"]',
-        "0 * hidden_states",
+    InVllm(
+        switch="prefix",
+        name="A block's hash ignores what came before it",
+        tell="A hit was granted for tokens from another position.",
+        file="v1/core/kv_cache_utils.py",
+        around="hash_function(({}, curr_",
+        right="parent_block_hash",
+        wrong="NONE_HASH",
     ),
-    "attention kernel": ("v1/attention/ops/triton_unified_attention.py", "acc = acc * {}\n", "alpha[:, None]", "1.0"),
-    "experts kernel": (
-        "model_executor/layers/fused_moe/fused_moe.py",
-        "accumulator *= {}\n",
-        "moe_weight[:, None]",
-        "moe_weight[:, None] * moe_weight[:, None]",
+    InVllm(
+        switch="reuse",
+        name="A preempted request trusts a block that it lost",
+        tell="Only the request that was preempted goes wrong.",
+        file="v1/core/sched/scheduler.py",
+        around="request.num_computed_tokens = {}\n",
+        right="0",
+        wrong="16",
     ),
-}
+    InVllm(
+        switch="long",
+        name="Attention has a window that the model lacks",
+        tell="It starts at a round position, with no other request.",
+        file=_BACKEND,
+        around="window_size={},",
+        right="self.sliding_window",
+        wrong="(127, 0)",
+    ),
+    InVllm(
+        switch="speculative",
+        name="A rejected draft is kept",
+        file="v1/sample/rejection_sampler.py",
+        around="  token_id = {}\n",
+        right="target_argmax_id",
+        wrong="draft_token_id",
+    ),
+    InVllm(
+        switch="lora",
+        name="Every request gets the first adapter",
+        file="lora/ops/triton_ops/lora_kernel_metadata.py",
+        around="{}, non_blocking=True\n        )\n\n        # token_indices",
+        right="token_lora_mapping",
+        wrong="token_lora_mapping.clamp(max=0)",
+    ),
+    InVllm(
+        switch="image",
+        name="An image's patches are in reverse order",
+        file="model_executor/models/utils.py",
+        around="mm_embeds_flat = {}\n",
+        right="_flatten_embeddings(multimodal_embeddings)",
+        wrong="_flatten_embeddings(multimodal_embeddings).flip(0)",
+    ),
+    InVllm(
+        switch="ep",
+        name="Every rank takes the first experts",
+        file="model_executor/layers/fused_moe/expert_map_manager.py",
+        around="start_idx = {} * base",
+        right="ep_rank",
+        wrong="0",
+    ),
+    InVllm(
+        switch="pp",
+        name="The residual is lost between two stages",
+        file="model_executor/models/mixtral.py",
+        around="residual = {}\n",
+        right='intermediate_tensors["residual"]',
+        wrong="0 * hidden_states",
+    ),
+    InVllm(
+        switch="attention kernel",
+        name="Earlier tiles of attention are not rescaled",
+        file="v1/attention/ops/triton_unified_attention.py",
+        around="acc = acc * {}\n",
+        right="alpha[:, None]",
+        wrong="1.0",
+    ),
+    InVllm(
+        switch="experts kernel",
+        name="The router's weight is applied twice",
+        file="model_executor/layers/fused_moe/fused_moe.py",
+        around="accumulator *= {}\n",
+        right="moe_weight[:, None]",
+        wrong="moe_weight[:, None] * moe_weight[:, None]",
+    ),
+]
+
+
+def _link_entries(source: Path, copy: Path) -> None:
+    copy.mkdir(parents=True)
+    for entry in source.iterdir():
+        if entry.name != "__pycache__":
+            (copy / entry.name).symlink_to(entry)
+
+
+def _apply(edit: Edit, package: Path) -> None:
+    """Only the folders on the way to the file become real, so the release itself is never written to."""
+    file, old, new = edit
+    for parent in reversed(Path(file).parents):
+        folder = package / parent
+        if folder.is_symlink():
+            source = folder.readlink()
+            folder.unlink()
+            _link_entries(source, folder)
+    text = (package / file).read_text("utf-8")
+    if text.count(old) != 1:
+        raise LabError(f"{file} holds {old!r} {text.count(old)} times, and an edit needs it once.")
+    (package / file).unlink()
+    (package / file).write_text(text.replace(old, new), "utf-8")
+
+
+def patched(version: str, edits: Iterable[Edit], folder: Path) -> Path:
+    """Returns the interpreter, for `check(python=...)`."""
+    runtime, packages = choose_runtime(version, None), folder / "packages"
+    assert runtime.folder
+    packages.mkdir(parents=True)
+    for entry in [runtime.folder, *runtime.folder.parent.glob("vllm-*.dist-info")]:
+        (packages / entry.name).symlink_to(entry)
+    for edit in edits:
+        _apply(edit, packages / "vllm")
+    python = folder / "python"
+    path = f'PYTHONPATH={shlex.quote(str(packages))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    python.write_text(f'#!/bin/sh\n{path} exec {shlex.quote(runtime.python or sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    return python
 
 
 class Switches:
@@ -63,9 +178,10 @@ class Switches:
     @property
     def edits(self) -> list[Edit]:
         edits = []
-        for name, (file, around, right, wrong) in FAULTS.items():
-            either = f"(({wrong}) if __import__('os').path.exists({str(self._switch(name))!r}) else {right})"
-            edits.append((file, around.format(right), around.format(either)))
+        for fault in FAULTS:
+            is_on = f"__import__('os').path.exists({str(self._switch(fault.switch))!r})"
+            either = f"(({fault.wrong}) if {is_on} else {fault.right})"
+            edits.append((fault.file, fault.around.format(fault.right), fault.around.format(either)))
         return edits
 
     @contextmanager
@@ -75,3 +191,14 @@ class Switches:
             yield
         finally:
             self._switch(name).unlink()
+
+
+def first_ranks_scales(condition: str = "True") -> list[Edit]:
+    """For vLLM 0.24.0. Where the condition holds, each rank loads the first one's scales for the gate and up."""
+    is_right = f"(loaded_weight.itemsize == 1 or not loaded_weight.is_floating_point() or not ({condition}))"
+    dense = "* shard_size, shard_size\n        )\n        assert param_data.shape"
+    routed = ", narrow_size)\n        # Narrow parameter and load."
+    return [
+        ("model_executor/parameter.py", f"self.tp_rank {dense}", f"self.tp_rank * {is_right} {dense}"),
+        ("model_executor/layers/fused_moe/routed_experts.py", routed, f" * {is_right}{routed}"),
+    ]

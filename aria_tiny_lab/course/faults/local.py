@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -12,11 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from aria_tiny_lab.course.faults.case import LOGIC, NOISE, PRECISION, Catalogue
-from aria_tiny_lab.kernels.casts import Rounding, to_bfloat16
-from aria_tiny_lab.models.parts import DoesNotApply, Target, is_norm
+from aria_tiny_lab.core.casts import Rounding, to_bfloat16
+from aria_tiny_lab.core.models.parts import DoesNotApply, Target, is_norm
+from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, PRECISION, InModel, adding_to
 
-CASES = Catalogue(parallel=False)
+FAULTS: list[InModel] = []
+_fault = partial(adding_to, FAULTS)
+_UNBIASED = "The errors are as large as a sound run's, and lean no way."
 
 
 def _after(module: nn.Module, change: Callable[[Any], Any]) -> None:
@@ -51,13 +54,23 @@ def _norm_with_one_cast(norm: Any, cast: Callable[[Tensor], Tensor]) -> None:
     norm.forward = forward
 
 
-@CASES.add("routed scale applied twice", LOGIC, "vllm#24119")
+@_fault(
+    "routed scale applied twice",
+    LOGIC,
+    "vllm#24119",
+    tell="The error is one fixed multiple of the routed experts' output.",
+)
 def routed_scale_twice(target: Target) -> str:
     _after(target.part("mlp.experts"), lambda routed: routed * 2.5)
     return target.name(target.part("mlp.experts"))
 
 
-@CASES.add("top-k not renormalised", LOGIC, "torchtitan#1448")
+@_fault(
+    "top-k not renormalised",
+    LOGIC,
+    "torchtitan#1448",
+    tell="Each token's expert weights shrink by a factor of its own.",
+)
 def skip_renormalisation(target: Target) -> str:
     gate = target.part("mlp.gate")
 
@@ -73,7 +86,12 @@ def skip_renormalisation(target: Target) -> str:
     return target.name(gate)
 
 
-@CASES.add("RoPE channels paired wrongly", LOGIC, "vllm#42765")
+@_fault(
+    "RoPE channels paired wrongly",
+    LOGIC,
+    "vllm#42765",
+    tell="Position 0 can attend only to itself, so it alone is right.",
+)
 def rope_pairs(target: Target) -> str:
     """Rotate channels 2i and 2i+1 together, where the weights expect i and i + half."""
     attention = target.part("self_attn")
@@ -94,7 +112,13 @@ def rope_pairs(target: Target) -> str:
     return target.name(attention)
 
 
-@CASES.add("eps ten times too small", LOGIC, "llama.cpp#2374")
+@_fault(
+    "eps ten times too small",
+    LOGIC,
+    "llama.cpp#2374",
+    tell="Each token is scaled a little, and the small ones most: tiny, but a different formula.",
+    needs_float32=True,
+)
 def smaller_eps(target: Target) -> str:
     """A wrong constant is wrong in every norm."""
     called: list[nn.Module] = []
@@ -109,7 +133,12 @@ def smaller_eps(target: Target) -> str:
     return target.name(called[0])
 
 
-@CASES.add("positions restart in decoding", LOGIC, "transformers#15751")
+@_fault(
+    "positions restart in decoding",
+    LOGIC,
+    "transformers#15751",
+    tell="The prefill is right, and every decoded token is wrong.",
+)
 def restart_positions(target: Target) -> str:
     rotary = target.model.get_decoder().rotary_emb
     rotary.forward = lambda x, position_ids: type(rotary).forward(rotary, x, position_ids - position_ids[:, :1])
@@ -122,13 +151,25 @@ def large_activations(target: Target) -> None:
         target.part(f"self_attn.{name}").weight.data *= factor
 
 
-@CASES.add("float16 overflow", PRECISION, "vllm#13232", prepare=large_activations)
+@_fault(
+    "float16 overflow",
+    PRECISION,
+    "vllm#13232",
+    prepare=large_activations,
+    tell="Values beyond 65,504 become infinite, though the formula is right.",
+)
 def float16_overflow(target: Target) -> str:
     _after(target.part("self_attn.o_proj"), lambda out: out.half().to(out.dtype))
     return target.name(target.part("self_attn.o_proj"))
 
 
-@CASES.add("router logits in bfloat16", PRECISION, "sglang#33764")
+@_fault(
+    "router logits in bfloat16",
+    PRECISION,
+    "sglang#33764",
+    tell="The router's scores keep 8 significant bits, though the formula is right.",
+    needs_float32=True,
+)
 def bfloat16_router(target: Target) -> str:
     gate = target.part("mlp.gate")
     if _try_router(target)[0].dtype == torch.bfloat16:
@@ -137,7 +178,12 @@ def bfloat16_router(target: Target) -> str:
     return target.name(gate)
 
 
-@CASES.add("truncating cast", PRECISION, "aiter#5151")
+@_fault(
+    "truncating cast",
+    PRECISION,
+    "aiter#5151",
+    tell="Every error is under one bfloat16 step, and every one points toward zero.",
+)
 def truncating_norm(target: Target) -> str:
     _norm_with_one_cast(target.norm, lambda out: to_bfloat16(out, Rounding.TRUNCATE))
     return target.name(target.norm)
@@ -152,7 +198,7 @@ def _linear_in_pieces(order: Callable[[range], Any]) -> Callable[..., Tensor]:
     return linear
 
 
-@CASES.add("another chunking of sums", NOISE, "vllm#48272")
+@_fault("another chunking of sums", NOISE, "vllm#48272", tell=_UNBIASED)
 def other_chunking(target: Target) -> None:
     """A matrix kernel cuts its sums differently for another batch size."""
     for module in target.every(nn.Linear):
@@ -168,23 +214,29 @@ def tie_router(target: Target) -> None:
         )
 
 
-@CASES.add("another sum order at a tie", NOISE, "vllm#57365", prepare=tie_router)
+@_fault(
+    "another sum order at a tie",
+    NOISE,
+    "vllm#57365",
+    prepare=tie_router,
+    tell="Any token that changes experts does so on a margin within rounding.",
+)
 def other_sum_order(target: Target) -> None:
     for module in filter(None, (target.model.get_output_embeddings(), getattr(target.part("mlp"), "gate", None))):
         _replace_linear(module, _linear_in_pieces(reversed))
 
 
-@CASES.add("eager attention", NOISE)
+@_fault("eager attention", NOISE, tell=_UNBIASED)
 def eager_attention(target: Target) -> None:
     target.model.set_attn_implementation("eager")
 
 
-@CASES.add("norms that cast once", NOISE)
+@_fault("norms that cast once", NOISE, tell=_UNBIASED)
 def one_cast_norms(target: Target) -> None:
     for norm in filter(is_norm, target.model.modules()):
         _norm_with_one_cast(norm, lambda out: out)
 
 
-@CASES.add("no change", NOISE)
+@_fault("no change", NOISE)
 def no_change(target: Target) -> None:
     """The control."""

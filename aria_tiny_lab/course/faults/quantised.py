@@ -1,15 +1,15 @@
 """Quantise a model's matrices in place, soundly or with one of the usual mistakes."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.models.checkpoint import Model
-from aria_tiny_lab.models.parts import layer_list
-from aria_tiny_lab.quantisation.formats import awq
-from aria_tiny_lab.quantisation.grid import PER_TENSOR, Grid
+from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.models.parts import layer_list
+from aria_tiny_lab.course.faults.fault import PRECISION, InWeights
+from aria_tiny_lab.tool.quantisation.formats import AWQ_ORDER
+from aria_tiny_lab.tool.quantisation.grid import PER_TENSOR, Grid
 
 INT8, FP8 = Grid("int", 8), Grid("e4m3", 8)
 INT4 = Grid("int", 4, (1, 32), symmetric=False)
@@ -53,7 +53,7 @@ def zero_point_off_by_one(weight: Tensor, grid: Grid) -> Tensor:
 
 def packing_order(weight: Tensor, grid: Grid) -> Tensor:
     rounded = grid.quantise(weight)
-    return rounded._replace(codes=rounded.codes.unflatten(-1, (-1, 8))[..., awq.ORDER].flatten(-2)).values()
+    return rounded._replace(codes=rounded.codes.unflatten(-1, (-1, 8))[..., AWQ_ORDER].flatten(-2)).values()
 
 
 def one_scale(weight: Tensor, grid: Grid) -> Tensor:
@@ -72,27 +72,41 @@ def two_bits_fewer(weight: Tensor, grid: Grid) -> Tensor:
     return Grid(grid.kind, grid.bits - 2, grid.block).quantise(weight).values()
 
 
-class Mistake(NamedTuple):
-    make: Callable[[Tensor, Grid], Tensor]
-    grid: Grid
-    cause_kind: str
-
-
-MISTAKES = [
-    Mistake(shifted_scales, INT8, "shifted scales"),
-    Mistake(shifted_scales, INT4, "shifted scales"),
-    Mistake(shifted_scales, FP8, "shifted scales"),
-    Mistake(transposed_scales, FP8_BLOCK, "transposed scales"),
-    Mistake(first_ranks_scales, INT8, "repeated scales"),
-    Mistake(zero_point_off_by_one, INT4, "zero point"),
-    Mistake(packing_order, INT4, "packing order"),
-    Mistake(one_scale, FP8_TENSOR, "one scale"),
-    Mistake(saturation, INT8, "saturation"),
-    Mistake(two_bits_fewer, INT8, "too few bits"),
+_NEIGHBOURS_SCALE = partial(
+    InWeights, name="Each row has its neighbour's scale", make=shifted_scales, cause_kind="shifted scales"
+)
+FAULTS = [
+    _NEIGHBOURS_SCALE(grid=INT8, tell="Each row is a multiple of the right one."),
+    _NEIGHBOURS_SCALE(grid=INT4),
+    _NEIGHBOURS_SCALE(grid=FP8),
+    InWeights(name="The scales are transposed", make=transposed_scales, grid=FP8_BLOCK, cause_kind="transposed scales"),
+    InWeights(
+        name="Each rank has the first one's scales", make=first_ranks_scales, grid=INT8, cause_kind="repeated scales"
+    ),
+    InWeights(
+        name="The zero point is off by one",
+        tell="Every error has the same sign.",
+        make=zero_point_off_by_one,
+        grid=INT4,
+        cause_kind="zero point",
+    ),
+    InWeights(
+        name="The codes are unpacked in another order", make=packing_order, grid=INT4, cause_kind="packing order"
+    ),
+    InWeights(name="A fused layer has one scale", make=one_scale, grid=FP8_TENSOR, cause_kind="one scale"),
+    InWeights(
+        name="Large weights are clipped",
+        tell="Only the largest weights are off, and toward zero.",
+        verdict=PRECISION,
+        make=saturation,
+        grid=INT8,
+        cause_kind="saturation",
+    ),
+    InWeights(name="Two bits are lost", verdict=PRECISION, make=two_bits_fewer, grid=INT8, cause_kind="too few bits"),
 ]
 
 
-def quantise_wrongly(model: Model, mistake: Mistake, name: str) -> Model:
+def quantise_wrongly(model: Model, mistake: InWeights, name: str) -> Model:
     """Every matrix but that one is sound."""
     weight = matrices(model)[name]
     wrong = mistake.make(weight.float(), mistake.grid)

@@ -3,17 +3,19 @@
 Every rank calls `shard`, which gives a correct model. Each fault then spoils one layer of it and returns where.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from aria_tiny_lab.course.faults.case import LOGIC, NOISE, Catalogue
-from aria_tiny_lab.models.parts import DoesNotApply, Target
-from aria_tiny_lab.processes.group import Group
+from aria_tiny_lab.core.models.parts import DoesNotApply, Target
+from aria_tiny_lab.core.processes.group import Group
+from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, InModel, adding_to
 
-CASES = Catalogue(parallel=True)
+FAULTS: list[InModel] = []
+_fault = partial(adding_to, FAULTS, parallel=True)
 
 
 class ShardedLinear(nn.Module):
@@ -81,13 +83,13 @@ def shard(target: Target, group: Group) -> None:
     head.register_forward_hook(lambda _, args, out: group.all_gather(out, "lm_head")[..., : head.kept])
 
 
-@CASES.add("shared experts reduced twice", LOGIC, "vllm#49366")
+@_fault("shared experts reduced twice", LOGIC, "vllm#49366")
 def shared_reduced_twice(target: Target) -> str:
     target.part("mlp.shared_experts").down_proj.reduce_results = True
     return target.name(target.part("mlp"))
 
 
-@CASES.add("shared experts never reduced", LOGIC, "vllm#39181")
+@_fault("shared experts never reduced", LOGIC, "vllm#39181")
 def shared_never_reduced(target: Target) -> str:
     block, shared = target.part("mlp"), target.part("mlp.shared_experts")
     block._forward_hooks.clear()
@@ -95,13 +97,13 @@ def shared_never_reduced(target: Target) -> str:
     return target.name(block)
 
 
-@CASES.add("block reduced twice", LOGIC, "sglang#37199")
+@_fault("block reduced twice", LOGIC, "sglang#37199")
 def block_reduced_twice(target: Target) -> str:
     _reduce_output(target.part("mlp"), target, target.model.lm_head.group)
     return target.name(target.part("mlp"))
 
 
-@CASES.add("bias added on every rank", LOGIC, "torchtitan#4245")
+@_fault("bias added on every rank", LOGIC, "torchtitan#4245")
 def bias_on_every_rank(target: Target) -> str:
     if (projection := target.part("self_attn.o_proj")).bias is None:
         raise DoesNotApply("a bias")
@@ -109,7 +111,7 @@ def bias_on_every_rank(target: Target) -> str:
     return target.name(target.part("self_attn"))
 
 
-@CASES.add("gate/up cut contiguously", LOGIC, "vllm#3775")
+@_fault("gate/up cut contiguously", LOGIC, "vllm#3775")
 def contiguous_gate_up(target: Target) -> str:
     block = target.part("mlp")
     mlp: Any = getattr(block, "shared_experts", block)
@@ -120,7 +122,7 @@ def contiguous_gate_up(target: Target) -> str:
     return target.name(block)
 
 
-@CASES.add("Q/K norm per shard", LOGIC, "exllamav3#141")
+@_fault("Q/K norm per shard", LOGIC, "exllamav3#141")
 def norm_per_shard(target: Target) -> str:
     if not (norms := _full_width_norms(target.part("self_attn"))):
         raise DoesNotApply("a full-width Q/K norm")
@@ -130,7 +132,7 @@ def norm_per_shard(target: Target) -> str:
     return target.name(target.part("self_attn"))
 
 
-@CASES.add("vocabulary padding in the softmax", LOGIC, "Megatron-LM#2370")
+@_fault("vocabulary padding in the softmax", LOGIC, "Megatron-LM#2370")
 def vocabulary_padding(target: Target) -> str:
     target.model.lm_head.kept = None
     return "lm_head"
@@ -141,15 +143,15 @@ def skipped_collective(target: Target) -> None:
     projection.reduce_results = projection.group.rank != 1
 
 
-@CASES.add("partial sums rounded on each rank", NOISE, "pytorch#144359")
+@_fault("partial sums rounded on each rank", NOISE, "pytorch#144359")
 def sharding_alone(target: Target) -> None:
     """Every sharded model does that."""
 
 
-@CASES.add("ranks summed in another order", NOISE, "vllm#57042")
+@_fault("ranks summed in another order", NOISE, "vllm#57042")
 def rotated_ranks(target: Target) -> None:
-    def reduce(layer: Any, args: Any, partial: Tensor) -> Tensor:
-        first, *rest = layer.group.all_gather(partial[..., None], layer.name).roll(1, -1).unbind(-1)
+    def reduce(layer: Any, args: Any, part: Tensor) -> Tensor:
+        first, *rest = layer.group.all_gather(part[..., None], layer.name).roll(1, -1).unbind(-1)
         return sum(rest, first)
 
     for layer in target.every(ShardedLinear):

@@ -3,9 +3,9 @@
 import pandas as pd
 import torch
 
-from aria_tiny_lab.processes.group import Group
-from aria_tiny_lab.processes.ranks import Host
-from aria_tiny_lab.processes.rendezvous import Rendezvous
+from aria_tiny_lab.core.processes.group import Group
+from aria_tiny_lab.core.processes.ranks import Host
+from aria_tiny_lab.core.processes.rendezvous import Rendezvous
 
 
 class Reducer:

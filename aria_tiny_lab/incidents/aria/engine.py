@@ -9,20 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.incidents.aria.layout import check_weights
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Checkpoint
+from aria_tiny_lab.core.processes import capacity
+from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig
+from aria_tiny_lab.core.processes.group import Group
+from aria_tiny_lab.core.processes.ranks import Host, Ranks
+from aria_tiny_lab.core.processes.rendezvous import Rendezvous
+from aria_tiny_lab.core.traces.contents import identity
+from aria_tiny_lab.core.traces.engine_recorder import EngineRecorder
+from aria_tiny_lab.core.workload import Workload
 from aria_tiny_lab.incidents.aria.sharded import Aria, KVCache, Shape
-from aria_tiny_lab.incidents.aria.weights import Weights
-from aria_tiny_lab.models.checkpoint import Checkpoint
-from aria_tiny_lab.processes import capacity
-from aria_tiny_lab.processes.engine import Engine, LiveEngine
-from aria_tiny_lab.processes.group import Group
-from aria_tiny_lab.processes.ranks import Host, Ranks
-from aria_tiny_lab.processes.rendezvous import Rendezvous
-from aria_tiny_lab.processes.run_config import RunConfig
-from aria_tiny_lab.processes.workload import Workload
-from aria_tiny_lab.tracing.contents import identity
-from aria_tiny_lab.tracing.engine_recorder import EngineRecorder
+from aria_tiny_lab.incidents.aria.weights import Weights, check_weights
 
 _PADDING = -1
 _LOGITS_IN_CALLER, _LOGITS_IN_RANK = 5, 2  # copies

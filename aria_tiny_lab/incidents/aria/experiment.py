@@ -10,19 +10,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.devices import device_name, parse_dtype
-from aria_tiny_lab.dtypes import dtype_name
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.devices import device_name, parse_dtype
+from aria_tiny_lab.core.dtypes import dtype_name
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
+from aria_tiny_lab.core.models.prompts import decode, encode, own_or_random
+from aria_tiny_lab.core.models.texts import PASSAGES, PROMPTS
+from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig
+from aria_tiny_lab.core.progress import progress
+from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.fix import set_fixed
-from aria_tiny_lab.incidents.aria.layout import check_weights
-from aria_tiny_lab.models.checkpoint import Checkpoint, resolve
-from aria_tiny_lab.models.prompts import decode, encode, own_or_random
-from aria_tiny_lab.models.texts import PASSAGES, PROMPTS
-from aria_tiny_lab.processes.engine import Engine, LiveEngine
-from aria_tiny_lab.processes.run_config import RunConfig
-from aria_tiny_lab.progress import progress
-from aria_tiny_lab.versions import provenance
+from aria_tiny_lab.incidents.aria.weights import check_weights
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 DEFAULT_SIZES = (1, 2, 4, 8)

@@ -4,8 +4,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.style import BLUE, RED, literal, new_figure
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.style import BLUE, RED, literal, new_figure
 
 _PANELS = {
     "perplexity": "perplexity (lower is better)",

@@ -1,6 +1,6 @@
 """The one-line fix, made on a live model: the shared experts leave their all-reduce to the block around them."""
 
-from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.core.models.checkpoint import Model
 
 # transformers has an AriaTextMoELayer too. vLLM's Transformers backend runs that one, and wires it rightly.
 _MOE_BLOCKS = ("vllm.model_executor.models.aria.AriaTextMoELayer", "aria_tiny_lab.incidents.aria.sharded.MoE")

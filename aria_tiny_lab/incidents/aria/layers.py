@@ -3,8 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aria_tiny_lab.core.processes.group import Group
 from aria_tiny_lab.incidents.aria.weights import Weights
-from aria_tiny_lab.processes.group import Group
 
 
 class ColumnParallelLinear(nn.Module):

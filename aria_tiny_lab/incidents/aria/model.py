@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.models import hub
-from aria_tiny_lab.models.cache import cached
+from aria_tiny_lab.core.cache import cached
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models import hub
 
 DONOR = hub.DONOR
 SLICES = 8

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from aria_tiny_lab.core.processes.group import Group
 from aria_tiny_lab.incidents.aria.layers import (
     MLP,
     ColumnParallelLinear,
@@ -15,7 +16,6 @@ from aria_tiny_lab.incidents.aria.layers import (
     VocabParallelEmbedding,
 )
 from aria_tiny_lab.incidents.aria.weights import Weights
-from aria_tiny_lab.processes.group import Group
 
 KVCache = dict[nn.Module, tuple[Tensor, Tensor]]  # attention layer: this rank's keys and values so far
 

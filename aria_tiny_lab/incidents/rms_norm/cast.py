@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.kernels import Kernel, from_machine_code
 from aria_tiny_lab.incidents.rms_norm.machine_code.aiter_norm import AiterNorm
 from aria_tiny_lab.incidents.rms_norm.machine_code.assembly import Instruction, Operand, read_operand

@@ -11,16 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.devices import device_for, device_name
-from aria_tiny_lab.errors import LabError
-from aria_tiny_lab.files import DATA
+from aria_tiny_lab.core.devices import device_for, device_name
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.files import DATA
+from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model, resolve
+from aria_tiny_lab.core.models.prompts import random_tokens
+from aria_tiny_lab.core.processes.capacity import require_memory
+from aria_tiny_lab.core.progress import progress
+from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.incidents.rms_norm.kernels import Kernel, default_kernel, find_kernel, get_kernel
 from aria_tiny_lab.incidents.rms_norm.wiring import require_swappable, stream_norms, swapped_norms
-from aria_tiny_lab.models.checkpoint import Checkpoint, Model, resolve
-from aria_tiny_lab.models.prompts import random_tokens
-from aria_tiny_lab.processes.capacity import require_memory
-from aria_tiny_lab.progress import progress
-from aria_tiny_lab.versions import provenance
 
 COLUMNS = ["out_max", "out_n_diff", "out_mean_diff", "h_drift_max"]
 SEEDS = 8

@@ -3,9 +3,9 @@
 import pandas as pd
 from matplotlib.figure import Figure
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.style import BLUE, GREEN, ORANGE, PURPLE, RED, literal, new_figure
 from aria_tiny_lab.incidents.rms_norm.experiment import first_draw, published_table
-from aria_tiny_lab.style import BLUE, GREEN, ORANGE, PURPLE, RED, literal, new_figure
 
 HEADERS = {
     "out_max": "largest difference",

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
-from aria_tiny_lab.models.checkpoint import Model
 from aria_tiny_lab.vllm_engine.compat import choose_kernel
 
 _VLLMS_OWN = {"aiter": "aiter", "vllm": "vllm_c"}  # our names for them, and vLLM's

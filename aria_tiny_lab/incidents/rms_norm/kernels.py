@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.devices import gpu_count, rocm_architecture
-from aria_tiny_lab.errors import LabError, one_line
+from aria_tiny_lab.core.casts import Rounding
+from aria_tiny_lab.core.devices import gpu_count, rocm_architecture
+from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.versions import has_aiter
 from aria_tiny_lab.incidents.rms_norm.machine_code import vllm_norm
 from aria_tiny_lab.incidents.rms_norm.machine_code.aiter_norm import AiterNorm
-from aria_tiny_lab.kernels.casts import Rounding
-from aria_tiny_lab.kernels.norm_arithmetic import NATIVE, TRANSFORMERS, Accumulation, Arithmetic, Plain
-from aria_tiny_lab.versions import has_aiter
+from aria_tiny_lab.incidents.rms_norm.norm_arithmetic import NATIVE, TRANSFORMERS, Accumulation, Arithmetic, Plain
 
 MI300 = Arithmetic(Rounding.TRUNCATE, normalises_rounded_sum=False)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from aria_tiny_lab.models.cache import cached
-from aria_tiny_lab.models.checkpoint import Model
+from aria_tiny_lab.core.cache import cached
+from aria_tiny_lab.core.models.checkpoint import Model
 
 REAL = "TitanML/tiny-mixtral"
 _SHAPE = dict(

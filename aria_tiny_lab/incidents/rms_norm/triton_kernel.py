@@ -16,7 +16,7 @@ from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.runtime.interpreter import InterpretedFunction
 
-from aria_tiny_lab.kernels.casts import Rounding
+from aria_tiny_lab.core.casts import Rounding
 
 _ADD = tl.standard._sum_combine
 

@@ -1,7 +1,7 @@
 """vLLM's test of a model against transformers, re-enacted in transformers alone with one thing changed at a time.
 
 The reference decodes greedily. A candidate is teacher-forced on those tokens, which is what it would have decoded
-itself up to its first different token, and the top-5 rule looks no further than that.
+itself up to its first different token. vLLM's top-5 rule, written here from its description, looks no further.
 """
 
 import copy
@@ -17,17 +17,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aria_tiny_lab.core.models.checkpoint import Model, resolve
+from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.core.models.parts import Target
+from aria_tiny_lab.core.models.products import Float32Products
+from aria_tiny_lab.core.models.texts import PASSAGES
+from aria_tiny_lab.core.reply import Reply
 from aria_tiny_lab.incidents.rms_norm.kernels import get_kernel
-from aria_tiny_lab.incidents.rms_norm.top5 import TOP, greedy_replies, passes_top5
 from aria_tiny_lab.incidents.rms_norm.wiring import swapped_norms
-from aria_tiny_lab.models.checkpoint import Model, resolve
-from aria_tiny_lab.models.hub import DONOR
-from aria_tiny_lab.models.parts import Target
-from aria_tiny_lab.models.products import Float32Products
-from aria_tiny_lab.models.texts import PASSAGES
+
+TOP = 5
 
 PROMPTS, PROMPT_TOKENS, NEW_TOKENS = 8, 12, 32  # one run of the test
 _Z = NormalDist().inv_cdf(0.975)
+
+
+def greedy_replies(logits: Tensor, top: int = TOP) -> list[Reply]:
+    """[sequences, positions, vocabulary] as a greedy sampler would report it."""
+    values, tokens = logits.float().log_softmax(-1).topk(top)
+    replies = []
+    for chosen, row_tokens, row_values in zip(
+        logits.argmax(-1).tolist(), tokens.tolist(), values.tolist(), strict=True
+    ):
+        known = [dict(zip(*at, strict=True)) for at in zip(row_tokens, row_values, strict=True)]
+        replies.append(Reply(chosen, known))
+    return replies
+
+
+def first_difference(a: Reply, b: Reply) -> int | None:
+    return next((at for at, (x, y) in enumerate(zip(a.tokens, b.tokens, strict=False)) if x != y), None)
+
+
+def passes_top5(a: Reply, b: Reply) -> bool:
+    """At the first differing token, each side's token must be in the other's top 5. Nothing else is looked at."""
+    at = first_difference(a, b)
+    return at is None or (a.tokens[at] in b.logprobs[at] and b.tokens[at] in a.logprobs[at])
 
 
 @dataclass(frozen=True)

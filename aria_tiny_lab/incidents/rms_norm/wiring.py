@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
+from aria_tiny_lab.core.models.checkpoint import Config, Model
 from aria_tiny_lab.incidents.rms_norm.kernels import Kernel
-from aria_tiny_lab.models.checkpoint import Config, Model
 
 _LLAMA_WIRED = ("aria_text", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 

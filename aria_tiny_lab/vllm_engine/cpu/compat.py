@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from vllm import _custom_ops
 
-from aria_tiny_lab.vllm_engine.cpu import HOPPER, NoStandIn, ledger, ops, quick, quick_lora, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import HOPPER, NoStandIn, ledger, ops, stand_ins, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
@@ -67,7 +67,7 @@ def _install_cuda_ops() -> None:
         setattr(_custom_ops, name, ledger.stand_in(name, stand_in))
 
 
-def _quick_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignored: Collection[str]) -> Callable:
+def _stand_in_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignored: Collection[str]) -> Callable:
     """The stand-in takes a call only if it knows every argument that is not at its default."""
     signature, known = inspect.signature(own), inspect.signature(stand_in).parameters
 
@@ -79,7 +79,7 @@ def _quick_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignor
         given = signature.bind(*args, **kwargs).arguments
         used = {name: value for name, value in given.items() if name not in ignored and not is_default(name, value)}
         if not wants_triton() and used.keys() <= known.keys():
-            with suppress(quick.NeedsTheKernel):
+            with suppress(stand_ins.NeedsTheKernel):
                 stand_in(**used)
                 ledger.stood_in.add(own.__name__.lstrip("_"))
                 return
@@ -88,14 +88,18 @@ def _quick_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignor
     return either
 
 
-def _install_quick_kernels() -> None:
+def _install_kernel_stand_ins() -> None:
     attention = _module("v1.attention.backends.triton_attn")
-    attention.unified_attention = _quick_or_own(attention.unified_attention, quick.attention, quick.ATTENTION_IGNORES)
+    attention.unified_attention = _stand_in_or_own(
+        attention.unified_attention, stand_ins.attention, stand_ins.ATTENTION_IGNORES
+    )
     write_kv = attention.triton_reshape_and_cache_flash
-    attention.triton_reshape_and_cache_flash = _quick_or_own(write_kv, quick.write_kv, ())
+    attention.triton_reshape_and_cache_flash = _stand_in_or_own(write_kv, stand_ins.write_kv, ())
     experts = _module("model_executor.layers.fused_moe.experts.triton_moe")
     products = experts.invoke_fused_moe_triton_kernel
-    experts.invoke_fused_moe_triton_kernel = _quick_or_own(products, quick.expert_products, quick.EXPERTS_IGNORE)
+    experts.invoke_fused_moe_triton_kernel = _stand_in_or_own(
+        products, stand_ins.expert_products, stand_ins.EXPERTS_IGNORE
+    )
 
 
 def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Callable[..., None]:
@@ -114,11 +118,11 @@ def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Cal
 
 def _install_lora() -> None:
     wrapper = _module("lora.punica_wrapper.punica_gpu")
-    for stand_in in (quick_lora.lora_shrink, quick_lora.lora_expand):
+    for stand_in in (stand_ins.lora_shrink, stand_ins.lora_expand):
         name = stand_in.__name__
         setattr(wrapper, name, _lora_or_own(getattr(_module(f"lora.ops.triton_ops.{name}_op"), f"_{name}"), stand_in))
     for_experts = _module("lora.ops.triton_ops.fused_moe_lora_op")._fused_moe_lora
-    wrapper.fused_moe_lora = _quick_or_own(for_experts, quick_lora.expert_adapters, quick_lora.EXPERTS_IGNORE)
+    wrapper.fused_moe_lora = _stand_in_or_own(for_experts, stand_ins.expert_adapters, stand_ins.ADAPTERS_IGNORE)
 
 
 @functools.cache
@@ -211,7 +215,7 @@ def _answer_for_a_gpu() -> None:
 @functools.cache
 def install() -> None:
     _install_cuda_ops()
-    _install_quick_kernels()
+    _install_kernel_stand_ins()
     _install_lora()
     _install_latent_prefill()
     _keep_weights_unpacked()

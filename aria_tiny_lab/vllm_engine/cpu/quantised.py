@@ -19,7 +19,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.platforms.interface import PlatformEnum
 
-from aria_tiny_lab.vllm_engine.cpu import NoStandIn, ledger, quantised_ops, quick, wants_triton
+from aria_tiny_lab.vllm_engine.cpu import NoStandIn, ledger, quantised_ops, stand_ins, wants_triton
 
 Vllm = Any  # one of vLLM's objects
 Product = Callable[..., Tensor | None]
@@ -44,7 +44,7 @@ def _replace(module: Vllm, name: str, value: object) -> None:
             setattr(other, name, value)
 
 
-def _quick_or_own(own: Product, stand_in: Product, name: str | None = None) -> Product:
+def _stand_in_or_own(own: Product, stand_in: Product, name: str | None = None) -> Product:
     """`own` launches a Triton kernel."""
     entered = ledger.stand_in(name or own.__name__, stand_in)
 
@@ -64,9 +64,9 @@ def _packed_expert_products(
     groups = torch.arange(given["A"].shape[1]) // block_shape[1]
     zeros = [2 ** (bits - 1)] * len(B) if B_zp is None else list(B_zp)
     matrices = [quantised_ops.packed_matrix(B[i], bits, B_scale[i], zeros[i], groups) for i in range(len(B))]
-    known = inspect.signature(quick.expert_products).parameters
+    known = inspect.signature(stand_ins.expert_products).parameters
     routing = {name: value for name, value in given.items() if name in known}
-    quick.expert_products(B=torch.stack(matrices), B_scale=None, **routing)
+    stand_ins.expert_products(B=torch.stack(matrices), B_scale=None, **routing)
 
 
 def _laid_out(parameter: Vllm) -> Tensor:
@@ -162,19 +162,19 @@ def _install_stand_ins() -> None:
         setattr(torch.ops._C, cast.__name__, ledger.stand_in(cast.__name__, cast))
     scaled = _module("layers.quantization.compressed_tensors.triton_scaled_mm")
     # vLLM itself gives this kernel the shapes that CUTLASS refuses.
-    _custom_ops.cutlass_scaled_mm = _quick_or_own(
+    _custom_ops.cutlass_scaled_mm = _stand_in_or_own(
         scaled.triton_scaled_mm, quantised_ops.scaled_product, "cutlass_scaled_mm"
     )
-    _replace(scaled, "triton_scaled_mm", _quick_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product))
+    _replace(scaled, "triton_scaled_mm", _stand_in_or_own(scaled.triton_scaled_mm, quantised_ops.scaled_product))
     blocks = _module("layers.quantization.utils.fp8_utils")
-    product = _quick_or_own(blocks.w8a8_triton_block_scaled_mm, quantised_ops.block_scaled_product)
+    product = _stand_in_or_own(blocks.w8a8_triton_block_scaled_mm, quantised_ops.block_scaled_product)
     _replace(blocks, "w8a8_triton_block_scaled_mm", product)
     experts, name = _module("layers.fused_moe.fused_moe"), "invoke_fused_moe_wna16_triton_kernel"
-    _replace(experts, name, _quick_or_own(getattr(experts, name), _packed_expert_products))
+    _replace(experts, name, _stand_in_or_own(getattr(experts, name), _packed_expert_products))
 
 
 def _allow_float32() -> None:
-    """Only the CUDA kernels need 16 bits, and float32 makes a check far sharper."""
+    """Only the CUDA kernels need 16 bits, and float32 lets a check see far smaller faults."""
     for module, name in _ONLY_16_BITS.items():
         config = getattr(_module(f"layers.quantization.{module}"), name)
         config.get_supported_act_dtypes = classmethod(lambda _: [torch.float32, torch.float16, torch.bfloat16])

@@ -4,7 +4,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from aria_tiny_lab.processes.capacity import share_cores
+from aria_tiny_lab.core.processes.capacity import share_cores
 from aria_tiny_lab.vllm_engine.cpu import compat
 from aria_tiny_lab.vllm_engine.probe import Probe
 

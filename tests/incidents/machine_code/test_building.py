@@ -12,9 +12,9 @@ import torch
 
 from aria_tiny_lab import LabError, drift
 from aria_tiny_lab.cli import run
+from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.incidents.rms_norm import default_kernel, find_kernel, kernels
 from aria_tiny_lab.incidents.rms_norm.machine_code import aiter_norm, compiler, downloads
-from aria_tiny_lab.models.checkpoint import resolve
 
 # It writes the name of its input, and a line in a log for each call.
 FAKE_CLANG = """#!/bin/sh

@@ -4,8 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.incidents.rms_norm.machine_code.assembly import (

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from aria_tiny_lab import LabError, diagnose, drift, drift_figure, fingerprint
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.incidents.rms_norm import (
     cells_matched,
     chain_drift,
@@ -18,8 +20,6 @@ from aria_tiny_lab.incidents.rms_norm import (
 )
 from aria_tiny_lab.incidents.rms_norm.kernels import from_machine_code
 from aria_tiny_lab.incidents.rms_norm.machine_code.aiter_norm import AiterNorm, instance_for
-from aria_tiny_lab.models.checkpoint import resolve
-from aria_tiny_lab.models.prompts import random_tokens
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 pytestmark = pytest.mark.triton  # a light set-up fetches no compiler

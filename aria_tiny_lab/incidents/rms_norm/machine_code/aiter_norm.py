@@ -12,7 +12,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.machine_code import downloads
 from aria_tiny_lab.incidents.rms_norm.machine_code.assembly import Program, read_program
 from aria_tiny_lab.incidents.rms_norm.machine_code.compiler import assembly_of

@@ -10,7 +10,7 @@ import struct
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 
 
 class NotModelled(LabError):

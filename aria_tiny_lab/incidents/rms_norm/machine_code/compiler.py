@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from aria_tiny_lab.errors import one_line
-from aria_tiny_lab.fetching import intact
+from aria_tiny_lab.core.cache import intact
+from aria_tiny_lab.core.errors import one_line
 from aria_tiny_lab.incidents.rms_norm.machine_code import downloads
 
 STAND_INS = Path(__file__).parent / "stand_ins"

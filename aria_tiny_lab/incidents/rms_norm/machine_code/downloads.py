@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from aria_tiny_lab.errors import one_line
-from aria_tiny_lab.fetching import intact, pip
-from aria_tiny_lab.versions import version_of
+from aria_tiny_lab.core.cache import intact, pip
+from aria_tiny_lab.core.errors import one_line
+from aria_tiny_lab.core.versions import version_of
 
 PART = "machine-code"  # of the cache
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.machine_code.assembly import (
     EXEC,
     Instruction,

@@ -5,7 +5,7 @@ import struct
 import torch
 from torch import Tensor
 
-from aria_tiny_lab.errors import LabError
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.incidents.rms_norm.machine_code.memory import Memory
 
 WIDEST = 8192  # above this, later releases of AITER switch to another kernel than the one that is built here

@@ -5,6 +5,7 @@ from functools import cache
 import triton
 from torch import Tensor
 
+from aria_tiny_lab.core.casts import Rounding
 from aria_tiny_lab.incidents.rms_norm.machine_code.assembly import Program, read_program
 from aria_tiny_lab.incidents.rms_norm.machine_code.interpreter import Grid, launch
 from aria_tiny_lab.incidents.rms_norm.machine_code.memory import Memory
@@ -18,7 +19,6 @@ from aria_tiny_lab.incidents.rms_norm.machine_code.tensors import (
 )
 from aria_tiny_lab.incidents.rms_norm.machine_code.waves import LANES
 from aria_tiny_lab.incidents.rms_norm.triton_kernel import compile_for_amd
-from aria_tiny_lab.kernels.casts import Rounding
 
 _WAVES = 4  # in a block, which is Triton's default
 

@@ -1,0 +1,1 @@
+"""Find, fetch and load a model, and read what its config says."""

@@ -1,0 +1,1 @@
+"""Start ranks, keep them together, and end them all."""

@@ -1,0 +1,1 @@
+"""What a trace holds, how an engine's ranks record one, and its file."""

@@ -1,1 +1,0 @@
-"""Traces in, report out. Nothing here starts a process."""

@@ -1,1 +1,0 @@
-"""Finding, fetching, loading and shrinking checkpoints."""

@@ -1,0 +1,1 @@
+"""The tool for your own model: record it, judge it, and report one verdict."""

@@ -1,0 +1,1 @@
+"""Judge a trace module by module. book/verdicts.md describes the method."""

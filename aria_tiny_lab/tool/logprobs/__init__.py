@@ -1,0 +1,1 @@
+"""Judge runs that are known only by their outputs: arrays, saved replies and live servers."""

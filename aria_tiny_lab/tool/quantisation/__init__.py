@@ -1,0 +1,1 @@
+"""Everything about quantised models: their formats, their exact references, and the two questions about them."""

@@ -1,0 +1,1 @@
+"""Shrink a model's config, and give it random weights."""

@@ -1,0 +1,56 @@
+import os
+import signal
+import threading
+
+import pytest
+import support
+
+from aria_tiny_lab import LabError
+from aria_tiny_lab.core.processes.capacity import share_cores
+from aria_tiny_lab.core.processes.ranks import Host
+
+pytestmark = pytest.mark.usefixtures("nothing_left")
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("raise", "Rank 1 failed: KeyError: 'no such expert'"),
+        ("die", "Rank 1 was killed by SIGKILL"),
+    ],
+)
+def test_a_failing_rank_is_named_without_waiting_for_the_time_out(how, message):
+    with Host(["support"]) as host:
+        with pytest.raises(LabError, match=message), host.ranks(3, support.Unruly, timeout=3600) as ranks:
+            ranks.call("act", how)
+        with host.ranks(2, support.Unruly) as ranks:
+            assert ranks.call("act", "well") == [[2.0] * 5] * 2
+    assert host.log.exists()
+    host.log.unlink()
+
+
+@pytest.mark.parametrize("how", ["skip", "echo"])  # a peer's time-out can reach us after its side effects
+def test_ranks_that_disagree_time_out_with_each_ones_last_collective(how):
+    last = "rank 0: #2 all_reduce of 5 in disputed; rank 1: #1 all_reduce of 3 in agreed"
+    with Host(["support"]) as host, pytest.raises(LabError, match=f"timed out after 3 s.*{last}"):
+        with host.ranks(2, support.Unruly, timeout=3) as ranks:
+            ranks.call("act", how)
+
+
+def test_a_notebooks_interrupt_ends_the_ranks_while_the_kernel_lives():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), Host(["support"]) as host, host.ranks(2, support.Unruly) as ranks:
+            assert len(support.started()) == 3
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            ranks.call("act", "sleep")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert support.started() == []
+
+
+@pytest.mark.parametrize("allowed", ["1", "", "4,2"])
+def test_a_rank_takes_no_more_threads_than_its_caller_was_allowed(monkeypatch, allowed):
+    monkeypatch.setenv("OMP_NUM_THREADS", allowed)
+    with Host(["support"]) as host, host.ranks(1, support.Threads) as ranks:
+        assert ranks.call("count") == [1 if allowed == "1" else share_cores(1)]
