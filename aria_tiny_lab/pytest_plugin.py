@@ -91,7 +91,7 @@ class Lab:
     def compare(self, reference: str | Path, candidate: str | Path, **options: Any) -> "Report":
         """Judge two servers, models or files of replies by their outputs, as `aria-lab compare` does."""
         __tracebackhide__ = True
-        from aria_tiny_lab.tool.logprobs.compare import compare
+        from aria_tiny_lab.tool.compare import compare
 
         return self._conclude(compare(reference, candidate, **options), None)
 

@@ -7,13 +7,14 @@ from importlib import import_module
 from typing import NoReturn
 
 from aria_tiny_lab.cli.output import deliver, require_room
-from aria_tiny_lab.cli.parser import build_parser
+from aria_tiny_lab.cli.parser import build_parser, split_flags
 from aria_tiny_lab.core.program import exit_with, reporting_errors
 
 
 @reporting_errors
 def run(arguments: list[str] | None = None) -> int:
-    options = build_parser().parse_args(arguments, Namespace(stdout=sys.stdout))
+    own, flags = split_flags(sys.argv[1:] if arguments is None else arguments)
+    options = build_parser().parse_args(own, Namespace(stdout=sys.stdout, flags=flags))
     if options.out:
         require_room(options.out, options.command)
     with redirect_stdout(sys.stderr):  # whatever a library prints, standard output holds the result alone

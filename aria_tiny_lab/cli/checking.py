@@ -18,10 +18,14 @@ _DIFF_LINES = 60  # on the screen
 
 
 def settings_from(given: Namespace) -> Settings:
-    """Each setting has an option of the same name."""
-    named = {each.name: getattr(given, each.name) for each in fields(Settings)}
+    """An option has the name of its setting."""
+    named = {each.name: getattr(given, each.name) for each in fields(Settings) if hasattr(given, each.name)}
     named["engine_args"] = dict(given.engine_args or ())
     named["workloads"] = given.workloads or ()
+    if given.request:
+        from aria_tiny_lab.tool.request.reading import read_requests
+
+        named["requests"] = read_requests(given.request)
     return Settings(**named)
 
 
@@ -29,17 +33,18 @@ def check(given: Namespace) -> Result:
     settings = settings_from(given)
     with nullcontext() if settings.could_be_refused else importing_early(settings.vllm, settings.python):
         from aria_tiny_lab.tool.check.check import check_in
+        from aria_tiny_lab.tool.check.flags import with_flags
         from aria_tiny_lab.tool.check.run import engine_for
 
         with engine_for(settings) as engine:
-            return result_of(check_in(engine, settings), bool(given.out))
+            return result_of(check_in(engine, with_flags(engine, settings, given.flags)), bool(given.out))
 
 
 def record(given: Namespace) -> Result:
     settings = settings_from(given)
     from aria_tiny_lab.tool.check.saved import record_to_file
 
-    trace = record_to_file(settings, given.trace)
+    trace = record_to_file(settings, given.trace, given.flags)
     assert trace.run
     summary, names = trace.run["check"], list(dict.fromkeys(request.workload for request in trace.requests))
     lines = [f"Recorded {', '.join(names)} in {given.trace}. Judge it with `aria-lab diagnose`."]

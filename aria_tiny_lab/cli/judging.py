@@ -82,6 +82,7 @@ def result_of(report: Report, saving: bool) -> Result:
         "trigger": report.trigger,
         "notes": report.notes,
         "workloads": list(map(asdict, report.workloads)),
+        "stages": report.stages,
         "coverage": asdict(report.coverage),
         "provenance": report.provenance,
     }
@@ -94,11 +95,19 @@ def result_of(report: Report, saving: bool) -> Result:
 
 
 def compare(options: Namespace) -> Result:
-    from aria_tiny_lab.tool.logprobs.compare import compare
+    from aria_tiny_lab.tool.compare import compare
 
     timeout = positive_seconds(options.timeout, "--timeout")
     text = read_prompts([options.text]) if options.text else None
     report = compare(
-        options.a, options.b, text, options.model, options.dtype, timeout, quantised=options.quantised, moe=options.moe
+        options.a,
+        options.b,
+        text,
+        options.model,
+        options.dtype,
+        timeout,
+        quantised=options.quantised,
+        moe=options.moe,
+        request=options.request,
     )
     return result_of(report, bool(options.out))

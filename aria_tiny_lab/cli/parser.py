@@ -14,6 +14,7 @@ from aria_tiny_lab.tool.check.workloads import RECIPES
 
 _MODEL = "tiny-aria, tiny-mixtral, a hub id or a folder"
 _ORIGINAL = "the model that a quantised one was made from, to judge its rounding too"
+_REQUEST = "your own OpenAI-style request, or one on each line, to follow through its stages"
 _TEXT_BYTES = 2**20
 
 
@@ -58,6 +59,18 @@ def _add_check_options(add: Callable[..., object]) -> None:
     add("--lora", metavar="FOLDER", help="an adapter that peft saved (default: seeded random ones)")
 
 
+def _add_request_options(add: Callable[..., object]) -> None:
+    add("--request", type=Path, metavar="FILE", help=f"{_REQUEST}. The flags of your `vllm serve` line may follow --")
+
+
+def split_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The lab's own arguments, and the flags of `vllm serve` that follow them after --."""
+    if arguments[:1] not in (["check"], ["record"]) or "--" not in arguments:
+        return arguments, []
+    at = arguments.index("--")
+    return arguments[:at], arguments[at + 1 :]
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="aria-lab", description="Tell a bug from rounding in LLM inference.", allow_abbrev=False)
     parser.epilog = "Exit status: 0 nothing found, 1 a fault, 2 bad input or a failed run, 3 inconclusive."
@@ -66,7 +79,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, module: str, about: str, engine: bool = False) -> Callable[..., object]:
         """`module` holds a function of the command's name."""
         sub = commands.add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.", allow_abbrev=False)
-        sub.set_defaults(module=module, original=None)
+        sub.set_defaults(module=module, original=None, request=None)
         sub.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         sub.add_argument("--out", type=Path, metavar="DIR", help="also save the data and figures there")
         if engine:
@@ -109,6 +122,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add("model", metavar="MODEL", help=_MODEL)
     _add_check_options(add)
+    _add_request_options(add)
     add("--original", metavar="MODEL", help=_ORIGINAL)
 
     add = command("bisect", "checking", "find the release of vLLM in which a model's verdict changed", engine=True)
@@ -127,6 +141,7 @@ def build_parser() -> argparse.ArgumentParser:
     add = command("record", "checking", "run a check's workloads in vLLM, and save their trace", engine=True)
     add("model", metavar="MODEL", help=_MODEL)
     add("trace", type=Path, metavar="TRACE", help="the file to write")
+    _add_request_options(add)
     _add_check_options(add)
 
     add = command("diagnose", "checking", "judge a saved trace against transformers, a layer at a time")
@@ -142,6 +157,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("b", metavar="B", help="the candidate, likewise")
     about = "the text to score, or chats in a .json or .jsonl file (default: eight built-in passages)"
     add("--text", type=Path, metavar="FILE", help=about)
+    add("--request", type=Path, metavar="FILE", help=_REQUEST)
     add("--model", metavar="M", help="servers: the model to ask for, if they have several")
     add(
         "--dtype",

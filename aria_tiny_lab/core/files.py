@@ -52,8 +52,9 @@ def checked(kind: type[Kind], fields: object) -> Kind:
         return _schema_of(kind).validate_python(fields)  # type: ignore[arg-type]
     except ValidationError as error:
         first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "the whole"
-        raise ValueError(f"{where}: {first['msg']}") from None
+        where = ".".join(str(step) for step in first["loc"] if str(step).isidentifier() or isinstance(step, int))
+        problem = first["msg"].removeprefix("Value error, ")
+        raise ValueError(f"{where}: {problem}" if where else problem) from None
 
 
 @cache

@@ -8,6 +8,10 @@ Token = int | str  # an id where the server gave one, else the token's text
 Known = dict[Token, float]  # the logprobs that a reply lists at one position
 UNKNOWN = -1  # in place of a token that a reply does not name
 BY_ID = re.compile(r"token_id:(\d+)")  # how vLLM spells a token when it is asked for ids
+REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # in vLLM, llama.cpp and Ollama
+TEXT_FIELDS = ("content", *REASONING_FIELDS)
+COMPLETED = "completed"  # the finish reason of a format that has one word for both "stop" and "tool_calls"
+UNSTATED = "unstated"  # for a field that the reply does not have
 
 
 class ToolCall(NamedTuple):

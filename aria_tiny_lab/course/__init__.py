@@ -87,7 +87,7 @@ if TYPE_CHECKING:
     )
     from aria_tiny_lab.course.survey_sample import matrix as matrix, survey as survey
     from aria_tiny_lab.tool.check.bisect import Trial as Trial, search as search
-    from aria_tiny_lab.tool.logprobs.compare import compare as compare
+    from aria_tiny_lab.tool.compare import compare as compare
     from aria_tiny_lab.tool.logprobs.judge import compare_logprobs as compare_logprobs
     from aria_tiny_lab.tool.logprobs.thresholds import FAULT as FAULT, NOISE as NOISE
     from aria_tiny_lab.tool.survey.findings import (

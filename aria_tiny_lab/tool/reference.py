@@ -21,7 +21,7 @@ from aria_tiny_lab.core.files import cache_dir
 from aria_tiny_lab.core.models import hub
 from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model, model_class
 from aria_tiny_lab.core.models.parts import layer_list
-from aria_tiny_lab.core.processes.capacity import free_memory
+from aria_tiny_lab.core.processes.capacity import free_memory, require_memory
 
 _REPLAY_OVERHEAD, _REPLAY_BYTES = 1.2, 2**29  # what a replay takes besides the weights
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16}
@@ -107,6 +107,11 @@ def load_mapped(checkpoint: Checkpoint, dtype: torch.dtype) -> Model:
     for module in (model, *layer_list(model)[1]):
         module.register_forward_hook(files.let_go)
     return model
+
+
+def require_room_for(checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+    needed = _REPLAY_OVERHEAD * checkpoint.parameters * dtype.itemsize
+    require_memory(checkpoint.label, 1, "cpu", needed, 0, "Serve it elsewhere, and give that address.")
 
 
 def load_reference(checkpoint: Checkpoint, dtype: torch.dtype) -> Model:

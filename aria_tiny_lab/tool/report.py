@@ -67,6 +67,7 @@ class Report:
     workloads: Sequence[WorkloadVerdict] = ()
     trigger: str | None = None  # the least that shows the fault
     markdown: str | None = None  # for a bug tracker
+    stages: dict[str, str] = field(default_factory=dict)  # what each stage of a user's own request gave
 
     def adding(self, *findings: Finding, remarks: Iterable[str] = ()) -> "Report":
         return replace(self, findings=(*self.findings, *findings), remarks=(*self.remarks, *remarks))

@@ -3,10 +3,13 @@
 vLLM is imported inside the functions, so that a process without it can import this file.
 """
 
+import dataclasses
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from enum import Enum
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -158,6 +161,41 @@ def choose_kernel(op_name: str, provider: str, kernel: Callable[..., object] | N
     if not op.impls[provider].supported:
         raise LabError(f"vLLM cannot use its {provider} implementation of {op_name} here.")
     op.set_default([provider, "native"])
+
+
+def _as_json(value: object) -> object:
+    """A config object of vLLM's becomes the fields in which it differs from its defaults."""
+    if isinstance(value, list | tuple | set):
+        return list(map(_as_json, value))
+    if isinstance(value, Enum):
+        return value.value
+    if not dataclasses.is_dataclass(value):
+        return value
+    own = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value) if each.init}
+    with suppress(TypeError, ValueError):  # some have no defaults
+        default = type(value)()  # type: ignore[misc]
+        own = {name: each for name, each in own.items() if each != getattr(default, name, None)}
+    return {name: _as_json(each) for name, each in own.items()}
+
+
+def read_serve_flags(flags: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that differ from vLLM's defaults: the arguments of `vllm.LLM`, and those that only a server has."""
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    def refuse(_: object, message: str) -> None:
+        raise LabError(f"vLLM does not take the flags after --: {message}")
+
+    parser = FlexibleArgumentParser()
+    ServeSubcommand().subparser_init(parser.add_subparsers())
+    words = list(itertools.dropwhile(lambda word: not word.startswith("-"), flags))  # "vllm serve MODEL" may come first
+    with patch.object(FlexibleArgumentParser, "error", refuse):
+        defaults, given = (vars(parser.parse_args(["serve", "MODEL", *each])) for each in ([], words))
+    changed = {name: _as_json(value) for name, value in given.items() if value != defaults.get(name)}
+    of_the_engine = {each.name for each in dataclasses.fields(EngineArgs)}
+    for_engine = {name: value for name, value in changed.items() if name in of_the_engine}
+    return for_engine, {name: value for name, value in changed.items() if name not in of_the_engine}
 
 
 def run_command(arguments: list[str]) -> None:

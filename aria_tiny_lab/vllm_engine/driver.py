@@ -186,6 +186,16 @@ class Driver:
         return list(map(str, files))
 
 
+class FlagReader:
+    """Has vLLM's own parser read the flags of a `vllm serve` line."""
+
+    def __init__(self, rank: int, rendezvous: Rendezvous, path: list[str]) -> None:
+        sys.path += path
+
+    def read(self, flags: list[str]) -> tuple[EngineArguments, EngineArguments]:
+        return compat.read_serve_flags(flags)
+
+
 class ServerProcess:
     """Runs vLLM's own command line."""
 

@@ -3,7 +3,7 @@
 vLLM itself is imported only in child processes: it can abort the interpreter at exit.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model
 from aria_tiny_lab.core.models.named_models import BUILT_IN
 from aria_tiny_lab.core.processes import capacity
 from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig
-from aria_tiny_lab.core.processes.ranks import Host, Ranks, Remote, loopback_environment
+from aria_tiny_lab.core.processes.ranks import Host, RankFailure, Ranks, Remote, loopback_environment
 from aria_tiny_lab.core.reply import Reply
 from aria_tiny_lab.core.traces.contents import identity
 from aria_tiny_lab.core.versions import version_of
@@ -152,7 +152,40 @@ class VllmEngine(Engine[LiveVllm]):
         environment, which = platforms.start_environment(config), identity(config.checkpoint.config)
         return host.ranks(drivers, Remote(DRIVER, "Driver"), arguments, environment, self.local, which)
 
+    def read_flags(self, flags: Sequence[str]) -> tuple[EngineArguments, EngineArguments]:
+        """The flags of a `vllm serve` line: those for the engine, and those for the server around it."""
+        with self.host(self.device(1)).ranks(1, Remote(DRIVER, "FlagReader"), self.runtime.server_path()) as ranks:
+            try:
+                return ranks.call("read", list(flags))[0]
+            except RankFailure as error:
+                raise LabError(error.reason) from None
+
     @contextmanager
+    def serving(
+        self,
+        config: RunConfig,
+        server_args: EngineArguments,
+        on_load: Callable[[Model], object] | None = None,
+        port: int = 0,
+    ) -> Iterator[Server]:
+        """`vllm serve` on loopback, from the moment it answers. `on_load` is applied to every rank's model."""
+        self.require_fit(config)
+        checkpoint = config.checkpoint
+        arguments: EngineArguments = {
+            "served_model_name": checkpoint.name if checkpoint.name in BUILT_IN else checkpoint.label,
+            "skip_tokenizer_init": checkpoint.tokenizer is None,
+        }
+        arguments |= llm_arguments(config) | server_args | {"host": LOOPBACK, "port": free_port(port)}
+        command = ["serve", str(checkpoint.folder), *(word for each in arguments.items() for word in flag(*each))]
+        hook = f"{on_load.__module__}:{on_load.__name__}" if on_load else ""
+        host = self.host(config.device, config.dtype)
+        environment = platforms.start_environment(config) | {ON_LOAD: hook}
+        path = self.runtime.server_path()
+        with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local, path) as ranks:
+            server = Server(f"http://{LOOPBACK}:{arguments['port']}", str(arguments["served_model_name"]), ranks)
+            server.wait_until_ready()
+            yield server
+
     def serve(
         self,
         checkpoint: Checkpoint,
@@ -161,24 +194,6 @@ class VllmEngine(Engine[LiveVllm]):
         on_load: Callable[[Model], object] | None = None,
         port: int = 0,
         tokens: int = 512,
-    ) -> Iterator[Server]:
-        """`vllm serve` on loopback, from the moment it answers. `on_load` is applied to every rank's model."""
+    ) -> AbstractContextManager[Server]:
         tokens = min(tokens, getattr(checkpoint.text_config, "max_position_embeddings", tokens))
-        config = self.configure(checkpoint, tp, dtype, tokens)
-        self.require_fit(config)
-        arguments: EngineArguments = {
-            "host": LOOPBACK,
-            "port": free_port(port),
-            "served_model_name": checkpoint.name if checkpoint.name in BUILT_IN else checkpoint.label,
-            "skip_tokenizer_init": checkpoint.tokenizer is None,
-        }
-        arguments |= llm_arguments(config)
-        command = ["serve", str(checkpoint.folder), *(flag(name, value) for name, value in arguments.items())]
-        hook = f"{on_load.__module__}:{on_load.__name__}" if on_load else ""
-        host = self.host(config.device, dtype)
-        environment = platforms.start_environment(config) | {ON_LOAD: hook}
-        path = self.runtime.server_path()
-        with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local, path) as ranks:
-            server = Server(f"http://{LOOPBACK}:{arguments['port']}", str(arguments["served_model_name"]), ranks)
-            server.wait_until_ready()
-            yield server
+        return self.serving(self.configure(checkpoint, tp, dtype, tokens), {}, on_load, port)

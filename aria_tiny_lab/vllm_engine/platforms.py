@@ -50,10 +50,14 @@ def kv_cache_bytes(config: RunConfig) -> int:
     head_dim = largest_head or text.hidden_size // attention_heads(text)
     kv_heads = max(1, (fields.get("num_key_value_heads") or attention_heads(text)) // config.tp)
     per_token = 2 * text.num_hidden_layers * kv_heads * head_dim * config.dtype.itemsize
-    tokens = 2 * config.max_tokens + SEQUENCES * _SPARE_BLOCKS * BLOCK_TOKENS
+    # vLLM does not start unless the longest sequence that it allows would fit, and a state for each that may run.
+    arguments = config.engine_args
+    longest = max(2 * config.max_tokens, arguments.get("max_model_len") or 0)
+    sequences = max(SEQUENCES, arguments.get("max_num_seqs") or 0)
+    tokens = longest + SEQUENCES * _SPARE_BLOCKS * max(BLOCK_TOKENS, arguments.get("block_size") or 0)
     if has_latent_attention(text):  # every rank holds the whole of it
         per_token = max(per_token, 2 * text.num_hidden_layers * text.kv_lora_rank * config.dtype.itemsize)
-    return per_token * tokens + SEQUENCES * _state_bytes(config) + _SPARE_CACHE_BYTES
+    return per_token * tokens + sequences * _state_bytes(config) + _SPARE_CACHE_BYTES
 
 
 def needed_bytes(config: RunConfig) -> tuple[int, int]:

@@ -17,12 +17,15 @@ LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.25
 
 
-def flag(name: str, value: object) -> str:
-    """An argument of `vllm.LLM`, for the command line."""
+def flag(name: str, value: object) -> list[str]:
+    """An argument of `vllm.LLM`, as the words of a command line."""
     name = name.replace("_", "-")
     if isinstance(value, bool):
-        return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+        return [f"--{name}" if value else f"--no-{name}"]
+    words = [
+        each if isinstance(each, str) else json.dumps(each) for each in (value if isinstance(value, list) else [value])
+    ]
+    return [f"--{name}", *words] if isinstance(value, list) else [f"--{name}={words[0]}"]
 
 
 def free_port(port: int) -> int:

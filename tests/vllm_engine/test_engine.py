@@ -13,7 +13,7 @@ from aria_tiny_lab.cli import run
 from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.core.models.texts import PASSAGES, PROMPTS
 from aria_tiny_lab.incidents.aria import set_fixed
-from aria_tiny_lab.tool.logprobs.compare import compare
+from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.vllm_engine import engine as vllm, runtime
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 

@@ -65,6 +65,7 @@ class Shrunken:
     gains: dict[str, float]  # by which some random weights were multiplied, by their names
     lost: list[str]  # what the real model computes and this one does not, so that a check cannot be clean
     resized: dict[str, tuple[int, int]]  # the sizes by which a GPU's kernels are chosen, before and after
+    has_own_tokenizer: bool = False  # and so the real model's whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -190,8 +191,8 @@ class Checkpoint:
         return model.eval()
 
 
-def resolve(name: str | Path, *, weights: bool = True, for_vllm: bool = False) -> Checkpoint:
-    """Build, fetch or find a model. With `weights=False`, a hub model's config alone is fetched.
+def resolve(name: str | Path, *, weights: bool = True, for_vllm: bool = False, tokenizer: bool = False) -> Checkpoint:
+    """Build, fetch or find a model. With `weights=False`, only a hub model's config is fetched, and any `tokenizer`.
 
     `for_vllm` also fetches the weights in Mistral's own format, where there are any, since vLLM prefers those.
     """
@@ -203,4 +204,4 @@ def resolve(name: str | Path, *, weights: bool = True, for_vllm: bool = False) -
         return Checkpoint(name, path.absolute())
     if not name or path.exists() or name.startswith((".", "/", "~")):
         raise LabError(f"The model {name!r} is not a folder. Use {', '.join(BUILT_IN)}, a folder or a hub id.")
-    return Checkpoint(name, hub.fetch(name, weights, for_vllm))
+    return Checkpoint(name, hub.fetch(name, weights, for_vllm, tokenizer))

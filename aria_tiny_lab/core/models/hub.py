@@ -62,6 +62,11 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(set(folder.glob("*.safetensors")) - set(mistral_files(folder)))
 
 
+def text_files(folder: Path) -> list[Path]:
+    """Those that say how text is read and written: the tokenizer, the chat template and the sampling defaults."""
+    return [folder / name for name in _OPTIONAL_FILES if name != _INDEX and (folder / name).exists()]
+
+
 def mistral_files(folder: Path) -> list[Path]:
     """A second copy of the weights, under Mistral's own names. vLLM prefers it, and transformers cannot read it."""
     return sorted(folder.glob("consolidated*.safetensors"))
@@ -108,11 +113,13 @@ def _download_mistral_weights(repo: str, folder: Path) -> None:
         _download(repo, folder.name, name)
 
 
-def _download_checkpoint(repo: str, weights: bool, for_vllm: bool) -> Path:
+def _download_checkpoint(repo: str, weights: bool, for_vllm: bool, tokenizer: bool) -> Path:
     folder = _download(repo, _DONOR_REVISION if repo == DONOR else None, "config.json").parent
     revision = folder.name  # the config's commit, so that all the files belong together
     if repo != DONOR:
-        _download_those_there(repo, revision, _BESIDE_THE_CONFIG + (_OPTIONAL_FILES if weights else ()))
+        _download_those_there(repo, revision, _BESIDE_THE_CONFIG + (_OPTIONAL_FILES if weights or tokenizer else ()))
+    elif tokenizer:
+        _download_those_there(repo, revision, _DONOR_FILES[:-1])
     if not weights:
         return folder
     required = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else [_WEIGHTS]
@@ -130,13 +137,13 @@ def _is_outage(error: Exception) -> bool:
     return status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
 
 
-def fetch(repo: str, weights: bool = True, for_vllm: bool = False) -> Path:
+def fetch(repo: str, weights: bool = True, for_vllm: bool = False, tokenizer: bool = False) -> Path:
     """The folder that holds `repo`, or only its config. With no network, huggingface_hub answers from its cache.
 
-    `for_vllm` adds the weights that vLLM would load in place of transformers'.
+    `for_vllm` adds the weights that vLLM would load in place of transformers'. `tokenizer` adds that to a config.
     """
     try:
-        return _download_checkpoint(repo, weights, for_vllm)
+        return _download_checkpoint(repo, weights, for_vllm, tokenizer)
     except Exception as error:  # the hub client raises its own errors, httpx's and the system's
         reason = one_line(error.__cause__ or error, 200)
         if repo == DONOR:

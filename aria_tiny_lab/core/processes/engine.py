@@ -53,6 +53,7 @@ class RunConfig:
             "tiny_seed": self.checkpoint.tiny_seed,
             "tiny_version": shrunken and shrunken.version,
             "tiny_gains": shrunken and shrunken.gains,
+            "tiny_tokenizer": shrunken and shrunken.has_own_tokenizer,
             "dtype": dtype_name(self.dtype),
             "tp": self.tp,
             "ep": self.ep,

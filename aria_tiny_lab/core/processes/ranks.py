@@ -49,7 +49,7 @@ def reason_of(error: LabError) -> str:
 
 
 def loopback_environment() -> dict[str, str]:
-    """QuantizationConfig that keep gloo, NCCL and vLLM on the loopback interface, whatever it is called."""
+    """Settings that keep gloo, NCCL and vLLM on the loopback interface, whatever it is called."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == "127.0.0.1" for address in addresses):
             return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}", "VLLM_HOST_IP": "127.0.0.1"}

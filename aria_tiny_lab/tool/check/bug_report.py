@@ -20,6 +20,7 @@ from aria_tiny_lab.tool.check.workloads import RECIPES
 from aria_tiny_lab.tool.report import Report
 from aria_tiny_lab.vllm_engine.engine import llm_arguments
 from aria_tiny_lab.vllm_engine.recording import config_for
+from aria_tiny_lab.vllm_engine.serving import flag
 
 _FOR_THIS_MACHINE = re.compile(r"worker_cls|.*timeout_seconds|kv_cache_memory_bytes|gpu_memory_utilization|load_format")
 _NOT_PLAIN = re.compile(r"[^\w ./+-]")  # in a name, which could otherwise end its code span and add markup
@@ -112,7 +113,7 @@ def _model_name(checkpoint: Checkpoint) -> str:
 def _command(settings: Settings, version: str, config: RunConfig, workload: Workload | None) -> str:
     """For the least run that showed the fault, or with no `workload` for the whole check. It has no path and no key."""
     words = ["aria-lab", "check", _model_name(config.checkpoint), "--dtype", dtype_name(config.dtype)]
-    words += [flag for flag, is_on in {"--tiny": settings.tiny, "--ep": config.ep}.items() if is_on]
+    words += [option for option, is_on in {"--tiny": settings.tiny, "--ep": config.ep}.items() if is_on]
     valued = {
         "--tp": config.tp > 1 and config.tp,
         "--pp": config.pp > 1 and config.pp,
@@ -122,12 +123,17 @@ def _command(settings: Settings, version: str, config: RunConfig, workload: Work
         "--lora": settings.lora and (workload is None or workload.adapters) and Path(settings.lora).name,
         "--original": settings.original and Checkpoint(str(settings.original), Path(settings.original)).label,
     }
-    words += [word for flag, value in valued.items() if value for word in (flag, str(value))]
+    words += [word for option, value in valued.items() if value for word in (option, str(value))]
     for name in settings.engine_args:
         if name in config.engine_args and name not in SECRETS:
             words += ["--engine-arg", f"{name}={json.dumps(settings.engine_args[name], default=repr)}"]
-    names = [workload.name] if workload else settings.workloads
-    return shlex.join(words + (["--workload", *names] if names else []))
+    names = [
+        name for name in ([workload.name] if workload else settings.workloads) if not RECIPES[name].needs_a_request
+    ]
+    words += ["--workload", *names] if names else []
+    words += ["--request", "request.json"] if settings.requests else []
+    flags = [word for each in settings.server_args.items() for word in flag(*each)]
+    return shlex.join([*words, "--", *flags] if flags else words)
 
 
 def _tokenizer_script(checkpoint: Checkpoint) -> str:
@@ -176,6 +182,8 @@ def bug_report(report: Report, settings: Settings, inputs: Inputs, config: RunCo
     parts += ["## Versions", _fenced("\n".join(facts), "text")]
     kind = "shrunken config" if config.checkpoint.shrunken else "config"
     parts += [f"## The {kind}", _fenced(json.dumps(_saved_config(config), indent=1), "json")]
-    if report.verdict.is_fault:
+    if report.stages:
+        parts += ["Attach your request as `request.json`. It is left out here, since it may be private."]
+    elif report.verdict.is_fault:
         parts += _how_to_see_it(report, inputs, config, workload)
     return "\n\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """Run a model in real vLLM, record every rank, and diagnose it against transformers."""
 
+import shlex
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -8,12 +9,14 @@ import torch
 
 from aria_tiny_lab.core.files import require_file_writable
 from aria_tiny_lab.core.workload import EngineArguments
+from aria_tiny_lab.tool.check.flags import with_flags
 from aria_tiny_lab.tool.check.run import engine_for, prepared
 from aria_tiny_lab.tool.check.saved import save
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.check.trigger import least_trigger
 from aria_tiny_lab.tool.check.verdicts import Recorded, report_on
 from aria_tiny_lab.tool.report import Report
+from aria_tiny_lab.tool.request.reading import read_requests
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 
@@ -46,6 +49,8 @@ def check(
     original: str | Path | None = None,
     find_trigger: bool = True,
     keep_trace: str | Path | None = None,
+    request: str | Path | None = None,
+    flags: Sequence[str] = (),
 ) -> Report:
     """Check `model` in vLLM at tensor-parallel size `tp`. Raises LabError, with the reason, if it cannot run.
 
@@ -54,7 +59,7 @@ def check(
     names; by default, all that can run. `vllm` names a release to fetch, and `python` another interpreter. With
     `kernels="triton"` a CPU interprets vLLM's own kernels. `ep` and `pp` add expert and pipeline parallelism, and
     `lora` is an adapter's folder. `original` is the model that a quantised one was made from. `keep_trace` is a file
-    to save the trace in.
+    to save the trace in. `request` is a file of your own requests, and `flags` are those of your `vllm serve` line.
     """
     settings = Settings(
         model,
@@ -70,8 +75,14 @@ def check(
         pp=pp,
         lora=lora,
         original=original,
+        requests=read_requests(request) if request else (),
     )
     if keep_trace:
         require_file_writable(Path(keep_trace))
     with engine_for(settings) as engine:
-        return check_in(engine, settings, find_trigger, keep_trace)
+        return check_in(
+            engine,
+            with_flags(engine, settings, shlex.split(flags) if isinstance(flags, str) else flags),
+            find_trigger,
+            keep_trace,
+        )

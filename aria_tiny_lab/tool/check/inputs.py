@@ -28,6 +28,7 @@ class Inputs:
     users_adapter: Adapter | None = None
     asked: Sequence[str] = ()  # the workloads that the user named
     block_tokens: int = 0  # the engine's, once it runs
+    own_workload: Workload | None = None  # made from the user's request
 
     def tokens(self, passage: int, count: int) -> list[int]:
         """Each passage's number gives other tokens from the start."""

@@ -20,6 +20,7 @@ from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import EngineArguments
 from aria_tiny_lab.tool.check.adapters import read_adapter
 from aria_tiny_lab.tool.check.inputs import Inputs
+from aria_tiny_lab.tool.check.own_request import own_workload, require_answerable
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.check.workloads import MAX_TOKENS, RECIPES
 from aria_tiny_lab.tool.quantisation.checking import require_reference
@@ -114,7 +115,7 @@ def needs_triton(checkpoint: Checkpoint, engine_args: EngineArguments) -> bool:
 
 def require_possible(settings: Settings) -> Checkpoint:
     """Returns the model, of which only the config has been fetched."""
-    checkpoint = resolve(settings.model, weights=False)
+    checkpoint = resolve(settings.model, weights=False, tokenizer=bool(settings.requests))
     text = checkpoint.text_config
     require_division(checkpoint.name, dividing_sizes(text), [settings.tp])
     if device_for(settings.tp * settings.pp) == "cpu":
@@ -126,6 +127,7 @@ def require_possible(settings: Settings) -> Checkpoint:
     for name in settings.asked:
         if RECIPES[name].needs_a_tower and not sees_images(checkpoint.config):
             raise LabError(f"The workload {name} cannot run: {checkpoint.name} has no vision tower.")
+    require_answerable(checkpoint, settings)
     require_reference(checkpoint, settings.tiny, settings.engine_args, settings.original)
     return checkpoint
 
@@ -136,7 +138,9 @@ def _with_weights(
     """The checkpoint that runs, and what it lacks of the one that was given."""
     if settings.tiny:
         folder.mkdir()
-        small, dropped = tiny_checkpoint(given, settings.tp, folder, settings.pp, dtype)
+        small, dropped = tiny_checkpoint(
+            given, settings.tp, folder, settings.pp, dtype, own_tokenizer=bool(settings.requests)
+        )
         return small, [_STAND_IN, *dropped]
     weights = parameter_count(given.config) * dtype.itemsize
     require_memory(given.name, settings.tp * settings.pp, device, weights, 0, "Check its code with --tiny.")
@@ -159,10 +163,15 @@ def prepared(engine: VllmEngine, settings: Settings, needed_args: EngineArgument
     engine.host(device, dtype)  # it imports vLLM meanwhile
     with tempfile.TemporaryDirectory(prefix="aria-lab-") as folder:
         checkpoint, dropped = _with_weights(given, settings, dtype, device, Path(folder, "model"))
+        if settings.tiny and "max_model_len" in engine_args:  # a tiny model's lengths are cut too
+            longest = lengths.longest(checkpoint.text_config.to_dict())
+            engine_args["max_model_len"] = min(engine_args["max_model_len"], longest)
         config = RunConfig(
             checkpoint, dtype, settings.tp, device, MAX_TOKENS, engine_args, kernels, settings.ep, settings.pp
         )
-        inputs = Inputs(checkpoint, Path(folder), adapter, settings.asked)
+        inputs = Inputs(
+            checkpoint, Path(folder), adapter, settings.asked, own_workload=own_workload(checkpoint, settings)
+        )
         reference = cache(partial(load_reference, checkpoint, dtype))
         if settings.tiny:
             reference()  # while vLLM is imported. A large one waits until the ranks have gone

@@ -1,6 +1,7 @@
 """A check in two halves: record where the model runs, and diagnose anywhere."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ from aria_tiny_lab.core.traces.merge import load_ranks
 from aria_tiny_lab.core.traces.regroup import by_workload, joined
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.tool.check.adapters import Adapter
+from aria_tiny_lab.tool.check.flags import with_flags
 from aria_tiny_lab.tool.check.inputs import Inputs
+from aria_tiny_lab.tool.check.own_request import own_workload
 from aria_tiny_lab.tool.check.run import engine_for, prepared
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.check.verdicts import Recorded, report_on
@@ -40,14 +43,13 @@ def save(recorded: Recorded, path: Path) -> Trace:
     return trace
 
 
-def record_to_file(settings: Settings, path: Path) -> Trace:
+def record_to_file(settings: Settings, path: Path, flags: Sequence[str] = ()) -> Trace:
     require_file_writable(path)
-    with (
-        launcher.meeting(path, settings.tp * settings.pp),
-        engine_for(settings) as engine,
-        prepared(engine, settings) as run,
-    ):
-        return save(Recorded.of(run, run.record()), path)
+    with launcher.meeting(path, settings.tp * settings.pp), engine_for(settings) as engine:
+        if launcher.is_one_rank() and (flags or settings.requests):
+            raise LabError("A request and a server's flags need a server, which cannot run under a launcher.")
+        with prepared(engine, with_flags(engine, settings, flags)) as run:
+            return save(Recorded.of(run, run.record()), path)
 
 
 def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Finding | None:
@@ -58,11 +60,15 @@ def _text_fault(checkpoint: Checkpoint, trace: Trace, text: Text) -> Finding | N
     return text_fault(trace, text, checkpoint.tokenizer)
 
 
-def _tiny_again(checkpoint: Checkpoint, run: dict[str, Any], folder: Path) -> Checkpoint:
+def _tiny_again(model: str | Path, run: dict[str, Any], folder: Path) -> Checkpoint:
     version, gains = run.get("tiny_version") or 1, run.get("tiny_gains") or {}
     if version not in range(1, VERSION + 1):
         raise LabError("A later release of the lab shrank this trace's model. Upgrade aria-tiny-lab to diagnose it.")
-    return tiny_checkpoint(checkpoint, run["tp"], folder, run.get("pp", 1), version=version, gains=gains)[0]
+    own = bool(run.get("tiny_tokenizer"))
+    checkpoint = resolve(model, weights=False, tokenizer=own)
+    return tiny_checkpoint(
+        checkpoint, run["tp"], folder, run.get("pp", 1), version=version, gains=gains, own_tokenizer=own
+    )[0]
 
 
 def _recorded(trace: Trace, settings: Settings, checkpoint: Checkpoint, folder: Path) -> Recorded:
@@ -74,6 +80,9 @@ def _recorded(trace: Trace, settings: Settings, checkpoint: Checkpoint, folder: 
     config = RunConfig(checkpoint, trace.dtype, device=run["device"], **sizes)
     adapter = next((Adapter(trace.adapters[name], adapter_weights(trace, name)) for name in trace.adapters), None)
     inputs = Inputs(checkpoint, folder, adapter, summary["asked"], summary.get("block_tokens", BLOCK_TOKENS))
+    if exchanges := summary.get("exchanges"):
+        settings = replace(settings, requests=[exchange["request"] for exchange in exchanges])
+        inputs.own_workload = own_workload(checkpoint, settings)
     return Recorded(settings, config, inputs, by_workload(trace), summary, trace.provenance)
 
 
@@ -92,7 +101,7 @@ def diagnose_file(
         require_original(resolve(model, weights=False), original)
     with tempfile.TemporaryDirectory(prefix="aria-lab-") as scratch:
         folder = Path(scratch)
-        checkpoint = _tiny_again(resolve(model, weights=False), run, folder) if settings.tiny else resolve(model)
+        checkpoint = _tiny_again(model, run, folder) if settings.tiny else resolve(model)
         fault = _text_fault(checkpoint, trace, text) if text else None
         reference = load_mapped(checkpoint, trace.dtype)
         if "check" in run:

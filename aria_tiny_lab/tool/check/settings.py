@@ -33,6 +33,9 @@ class Settings:
     pp: int = 1
     lora: str | Path | None = None
     original: str | Path | None = None
+    requests: Sequence[dict[str, Any]] = ()  # the user's own, as they would be sent
+    server_args: dict[str, Any] = field(default_factory=dict)  # those of `vllm serve` that `vllm.LLM` does not have
+    adapter_name: str | None = None  # by which a request asks for `lora`. With none, every request gets it
 
     def __post_init__(self) -> None:
         require_usable(self.engine_args)
@@ -49,13 +52,15 @@ class Settings:
         for name in self.asked:
             if name not in RECIPES:
                 raise LabError(f"Unknown workload {name!r}. Use one of {', '.join(RECIPES)}.")
+            if RECIPES[name].needs_a_request and not self.requests:
+                raise LabError(f"The workload {name} needs --request FILE.")
             if conflict := self.conflict(name):
                 raise LabError(f"The workload {name} cannot run: {conflict}.")
 
     @property
     def asked(self) -> list[str]:
         """The workloads that were named."""
-        return [*self.workloads, *(["lora"] if self.lora is not None else [])]
+        return [*self.workloads, *["request"] * bool(self.requests), *["lora"] * (self.lora is not None)]
 
     @property
     def required(self) -> list[str]:
@@ -64,7 +69,13 @@ class Settings:
 
     @property
     def wanted(self) -> list[str]:
-        return [name for name in RECIPES if name in self.asked or not self.workloads]
+        """By default, all that need no request. With a request, only what was asked for."""
+        by_default = not (self.workloads or self.requests)
+        return [
+            name
+            for name, recipe in RECIPES.items()
+            if name in self.asked or (by_default and not recipe.needs_a_request)
+        ]
 
     @property
     def could_be_refused(self) -> bool:

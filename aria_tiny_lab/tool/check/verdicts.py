@@ -10,6 +10,7 @@ from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.tool.check.bug_report import bug_report
 from aria_tiny_lab.tool.check.honoured import with_model_coverage
 from aria_tiny_lab.tool.check.inputs import Inputs
+from aria_tiny_lab.tool.check.own_request import ask_own_server, with_stages
 from aria_tiny_lab.tool.check.run import Run
 from aria_tiny_lab.tool.check.scope import run_provenance, run_summary, with_scope
 from aria_tiny_lab.tool.check.settings import Settings
@@ -39,6 +40,8 @@ class Recorded:
     def of(cls, run: Run, recording: Recording) -> Self:
         recording.require_a_trace()
         summary, provenance = run_summary(run, recording), run_provenance(run, recording)
+        if run.settings.requests:
+            summary["exchanges"] = ask_own_server(run.engine, run.settings, run.config)
         return cls(run.settings, run.config, run.inputs, recording.traces, summary, provenance)
 
 
@@ -109,6 +112,8 @@ def report_on(recorded: Recorded, reference: Model, narrow: Callable[[Report], L
     if not settings.tiny:
         report = with_original(report, reference, settings.original, simplest)
     report = with_model_coverage(report, recorded.config.checkpoint, reference, traces)
+    if exchanges := recorded.summary.get("exchanges"):
+        report = with_stages(report, exchanges, recorded.config, recorded.inputs, reference)
     provenance = recorded.provenance | {"verdict_at_tp_1": least.verdict_at_tp_1}
     report = with_scope(report, recorded.summary, provenance, simplest)
     return replace(report, markdown=bug_report(report, settings, recorded.inputs, least.config, least.workload))

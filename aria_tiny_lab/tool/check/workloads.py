@@ -101,6 +101,12 @@ def _lora(inputs: Inputs) -> Workload:
     return Workload("lora", prompts, 1, arrivals={3: LATER}, adapters={0: folders[0], 2: folders[-1], 3: folders[-1]})
 
 
+def _request(inputs: Inputs) -> Workload:
+    """The start of the user's own, so that a fault in its logits can be placed in a module."""
+    assert inputs.own_workload
+    return inputs.own_workload
+
+
 def _for_drafts(_: Inputs) -> EngineArguments:
     ngram = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     return {"speculative_config": ngram | {"num_speculative_tokens": _DRAFT_TOKENS}}
@@ -146,6 +152,7 @@ class Recipe:
     # When it runs:
     is_essential: bool = False  # if it cannot run, then the model cannot
     needs_a_tower: bool = False
+    needs_a_request: bool = False
     conflicts: Mapping[str, object] = field(default_factory=dict)  # engine arguments under which it cannot
     turned_on_by: str = ""  # a user who gives this engine argument wants the feature checked, so it must happen
     obstacle: Callable[[RunConfig, bool], str | None] = lambda config, is_required: None
@@ -159,6 +166,15 @@ RECIPES = {
         happened=lambda seen: seen.decoded_tokens,
         trigger="on a single short request",
         is_essential=True,
+        is_one_sequence=True,
+    ),
+    "request": Recipe(
+        build=_request,
+        happened=lambda seen: seen.decoded_tokens,
+        trigger="on your own request",
+        tokens=lambda inputs: len(_request(inputs).prompts[0]) + _request(inputs).decode_steps + _SPARE_TOKENS,
+        is_essential=True,
+        needs_a_request=True,
         is_one_sequence=True,
     ),
     "batch": Recipe(

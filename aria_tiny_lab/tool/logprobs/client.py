@@ -18,6 +18,7 @@ from aria_tiny_lab.tool.logprobs.documents import MAX_BYTES, Json, documents, is
 OWN_KEY, OPENAI_KEY = "ARIA_LAB_API_KEY", "OPENAI_API_KEY"
 _OPENAI_HOST = "api.openai.com"
 ATTEMPTS = 3
+QUANTISED_BELOW = 15  # bits for each weight
 _BACK_OFF_SECONDS = 0.5  # for each attempt so far
 _BAD_REQUEST = (400, 422)
 _NEEDS_A_KEY = (401, 403)
@@ -86,9 +87,14 @@ def _api_paths(path: str) -> list[str]:
 
 
 class Client:
-    """`side` is "A" or "B": ARIA_LAB_API_KEY_A, if set, is for that server alone."""
+    """`side` is "A" or "B": ARIA_LAB_API_KEY_A, if set, is for that server alone.
 
-    def __init__(self, address: str, side: str, timeout: float = 60, model: str | None = None) -> None:
+    With no `model`, the `preferred` one is asked if the server lists it, and otherwise its only one.
+    """
+
+    def __init__(
+        self, address: str, side: str, timeout: float = 60, model: str | None = None, preferred: str | None = None
+    ) -> None:
         try:
             url = httpx.URL(address)
         except httpx.InvalidURL as error:
@@ -103,7 +109,7 @@ class Client:
         if not (self.key.isascii() and self.key.isprintable()):
             raise LabError("The API key in the environment holds characters that a header cannot carry.")
         self.about: Json = {}  # the model's entry in the server's list
-        self.model = model or self._only_model()
+        self.model = model or self._listed_model(preferred)
 
     def _exchange(self, http: httpx.Client, path: str, body: Json) -> _Answer:
         url, raw = self.url.copy_with(path=path), bytearray()
@@ -141,16 +147,17 @@ class Client:
         spellings = "".join(rf"(?:\\?{re.escape(c)}|\\u(?i:{ord(c):04x}))" for c in self.key)
         return one_line(re.sub(spellings, "[key]", text) if self.key else text, 200)
 
-    def _read(self, text: str) -> Json:
+    def _read(self, text: str) -> list[Json]:
+        """One JSON object, or the chunks of a stream."""
         try:
-            found = next(documents(text, f"The answer of {self.name}"), None)
+            found = list(documents(text, f"The answer of {self.name}"))
         except LabError as error:  # as from a web page that answers every path
             raise Refused(self.quoted(str(error)), _NOT_FOUND) from None
-        if is_error(found) or not isinstance(found, dict):
+        if not found or any(is_error(each) or not isinstance(each, dict) for each in found):
             raise Refused(f"{self.name} answered HTTP 200: {self.quoted(text)}")
         return found
 
-    def _request(self, path: str, body: Json = None) -> Json:
+    def _request(self, path: str, body: Json = None) -> list[Json]:
         wait = 0.0
         for attempt in range(ATTEMPTS):
             if wait > self.timeout:
@@ -177,6 +184,9 @@ class Client:
         raise Refused(message, status) if status == SERVER_ERROR else LabError(message)
 
     def api(self, endpoint: str, body: Json = None) -> Json:
+        return self.api_stream(endpoint, body)[0]
+
+    def api_stream(self, endpoint: str, body: Json = None) -> list[Json]:
         """An endpoint of the OpenAI API. The first path that answers is kept."""
         refusals = []
         for path in self._api_paths:
@@ -194,13 +204,14 @@ class Client:
     def native(self, endpoint: str, body: Json) -> Json:
         """An endpoint of the server's own, beside that API. Empty if it has none such, or refuses this request."""
         try:
-            return self._request(self._root + endpoint, {"model": self.model} | body)
+            return self._request(self._root + endpoint, {"model": self.model} | body)[0]
         except Refused:
             return {}
 
-    def _only_model(self) -> str:
+    def _listed_model(self, preferred: str | None) -> str:
         try:
-            (self.about,) = self.api("/models")["data"]
+            listed = self.api("/models")["data"]
+            (self.about,) = [each for each in listed if each["id"] == preferred] or listed
             return str(self.about["id"])
         except Refused as error:
             if error.status == _NOT_FOUND:
@@ -217,3 +228,7 @@ class Client:
         with suppress(KeyError, TypeError, ZeroDivisionError):
             return 8 * self.about["meta"]["size"] / self.about["meta"]["n_params"]
         return None
+
+    @property
+    def lists_quantised_weights(self) -> bool:
+        return (self.bits_per_weight or QUANTISED_BELOW) < QUANTISED_BELOW

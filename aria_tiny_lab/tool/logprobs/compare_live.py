@@ -8,7 +8,7 @@ from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.texts import PASSAGES
 from aria_tiny_lab.tool.findings import Coverage, Verdict, doubt
 from aria_tiny_lab.tool.logprobs import replies
-from aria_tiny_lab.tool.logprobs.client import Client
+from aria_tiny_lab.tool.logprobs.client import QUANTISED_BELOW, Client
 from aria_tiny_lab.tool.logprobs.delivery import judge_saved
 from aria_tiny_lab.tool.logprobs.judge import compare_logprobs
 from aria_tiny_lab.tool.logprobs.live import CHATS, SHORT_CHAT, Generation, Pair, PromptCheck, check_prompts, score_both
@@ -20,7 +20,7 @@ from aria_tiny_lab.tool.report import Report
 if TYPE_CHECKING:
     from aria_tiny_lab.tool.logprobs.scored_model import ScoredModel
 
-_QUANTISED_BELOW, _WIDE_ABOVE = 15, 17  # bits for each weight; 16-bit files keep their norms in float32
+_WIDE_ABOVE = 17  # bits for each weight; 16-bit files keep their norms in float32
 _PASSAGES: dict[str, str | Chat] = {f"passage {number}": text for number, text in enumerate(PASSAGES)}
 _CONTINUED = 2  # of the texts, which a server also generates from
 
@@ -44,7 +44,7 @@ def _lists_an_excuse(pairs: list[Pair], sides: list[Side], dtype: str | None, mo
     llama.cpp's two ways through Q4_0 weights differ by 0.4 nats.
     """
     sizes = {side.bits_per_weight for side in sides}
-    if not any(bits is not None and bits < _QUANTISED_BELOW for bits in sizes):
+    if not any(bits is not None and bits < QUANTISED_BELOW for bits in sizes):
         return False
     if len(sizes) > 1:
         return True
@@ -65,7 +65,7 @@ def _judge(pairs: list[Pair], sides: list[Side], dtype: str | None, quantised: b
         bits = side.bits_per_weight
         if bits is None or bits > _WIDE_ABOVE or report.verdict == Verdict.NOISE:
             continue
-        if bits >= _QUANTISED_BELOW and dtype is None:
+        if bits >= QUANTISED_BELOW and dtype is None:
             in_float16 = compare_logprobs(reference, candidate, "float16", quantised, moe)
             report = in_float16 if in_float16.verdict == Verdict.NOISE else report
         report = report.adding(remarks=[f"{side.name} lists weights of {bits:.1f} bits each."])

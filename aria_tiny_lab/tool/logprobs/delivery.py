@@ -9,11 +9,10 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from aria_tiny_lab.core.reply import Answer, Reply
+from aria_tiny_lab.core.reply import UNSTATED, Answer, Reply
 from aria_tiny_lab.tool.findings import Finding, doubt, logic_bug
 from aria_tiny_lab.tool.logprobs import sampler
 from aria_tiny_lab.tool.logprobs.alignment import first_difference
-from aria_tiny_lab.tool.logprobs.replies import UNSTATED
 from aria_tiny_lab.tool.logprobs.side import Readback
 from aria_tiny_lab.tool.logprobs.spelling import PART_OF_A_CHARACTER
 from aria_tiny_lab.tool.logprobs.thresholds import CONFIDENT_LEAD
@@ -173,7 +172,7 @@ def judge_saved_answers(pairs: Sequence[tuple[Reply, Reply]]) -> Iterator[Findin
         yield from judge_answers(a, b, f"sequence {sequence}")
 
 
-def _without_markup(text: str) -> str:
+def without_markup(text: str) -> str:
     """A parser takes out the markers around the reasoning, and the white space beside them."""
     parts = [part.strip() for part in SPECIAL.split(text)]
     return "".join(part for part in parts if part not in _CHANNELS)
@@ -184,7 +183,7 @@ def _is_a_spelling(answer: Answer, spelt: str, may_be_cut: bool) -> bool:
     text = answer.text or ""
     may_be_cut = may_be_cut or spelt.endswith(PART_OF_A_CHARACTER)
     if answer.reasoning or SPECIAL.match(spelt):
-        text, spelt = _without_markup(answer.reasoning) + _without_markup(text), _without_markup(spelt)
+        text, spelt = without_markup(answer.reasoning) + without_markup(text), without_markup(spelt)
     text, spelt = (each.replace(PART_OF_A_CHARACTER, "") for each in (text, spelt))
     return text == spelt or (may_be_cut and spelt.startswith(text))
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 
 from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.reply import COMPLETED, UNSTATED
 from aria_tiny_lab.tool.logprobs.documents import Json, is_error
-from aria_tiny_lab.tool.logprobs.replies import COMPLETED, UNSTATED
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 # Each server's word for why a reply ended, as OpenAI's chat API has it.

@@ -11,13 +11,12 @@ from dataclasses import dataclass, field, replace
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.progress import progress
-from aria_tiny_lab.core.reply import UNKNOWN, Reply, Token
+from aria_tiny_lab.core.reply import UNKNOWN, UNSTATED, Reply, Token
 from aria_tiny_lab.tool.findings import Finding, doubt
 from aria_tiny_lab.tool.logprobs import delivery, sampler
 from aria_tiny_lab.tool.logprobs.alignment import length_doubt
 from aria_tiny_lab.tool.logprobs.delivery import judge_live
 from aria_tiny_lab.tool.logprobs.documents import Json
-from aria_tiny_lab.tool.logprobs.replies import UNSTATED
 from aria_tiny_lab.tool.logprobs.server import Server
 from aria_tiny_lab.tool.logprobs.side import Side, Tokenised
 from aria_tiny_lab.tool.logprobs.spelling import named_alike

@@ -12,15 +12,22 @@ from os import PathLike
 
 from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.files import read_text
-from aria_tiny_lab.core.reply import BY_ID, UNKNOWN, Answer, Known, Reply, Token, ToolCall
+from aria_tiny_lab.core.reply import (
+    BY_ID,
+    COMPLETED,
+    REASONING_FIELDS,
+    UNKNOWN,
+    UNSTATED,
+    Answer,
+    Known,
+    Reply,
+    Token,
+    ToolCall,
+)
 from aria_tiny_lab.tool.logprobs.documents import MAX_BYTES, Json, documents
 from aria_tiny_lab.tool.logprobs.formats import as_choices
 from aria_tiny_lab.tool.logprobs.streams import joined
 
-_REASONING_FIELDS = ("reasoning", "reasoning_content", "thinking")  # in vLLM, llama.cpp and Ollama
-TEXT_FIELDS = ("content", *_REASONING_FIELDS)
-COMPLETED = "completed"  # the finish reason of a format that has one word for both "stop" and "tool_calls"
-UNSTATED = "unstated"  # for a field that the reply does not have
 _OTHER_WORDS = {"eos_token": "stop", "stop_sequence": "stop", "function_call": "tool_calls"}
 
 _MISSING = -9999.0  # vLLM's stand-in for minus infinity, and for a value that it does not have
@@ -67,7 +74,7 @@ def answer_of(choice: Json) -> Answer:
         finish_reason = "tool_calls" if calls else "stop"
     return Answer(
         text=_text(message.get("content", choice.get("text"))) if has_text else None,
-        reasoning=next((str(message[name]) for name in _REASONING_FIELDS if message.get(name)), ""),
+        reasoning=next((str(message[name]) for name in REASONING_FIELDS if message.get(name)), ""),
         tool_calls=calls,
         finish_reason=_OTHER_WORDS.get(finish_reason, finish_reason),
         stop_reason=choice.get("stop_reason", UNSTATED),
@@ -219,16 +226,20 @@ def _numbered(bodies: list[Json], source: str) -> Iterator[tuple[Json, str]]:
         yield body, f"{source} (reply {number})" if len(bodies) > 1 else source
 
 
-def sequences(bodies: list[Json], source: str) -> list[Reply]:
-    """Those in these responses. A choice that has no logprobs gives an empty one."""
+def whole_replies(bodies: list[Json], source: str) -> list[Json]:
+    """Each in OpenAI's format, with the chunks of a stream joined."""
     rewritten = []
     for body, name in _numbered(bodies, source):
         with _reading(name):
             rewritten.append(as_choices(body, name))
     with _reading(source):
-        whole = joined(rewritten)
+        return joined(rewritten)
+
+
+def sequences(bodies: list[Json], source: str) -> list[Reply]:
+    """Those in these responses. A choice that has no logprobs gives an empty one."""
     replies = []
-    for body, name in _numbered(whole, source):
+    for body, name in _numbered(whole_replies(bodies, source), source):
         with _reading(name):
             replies += _from_choices(body)
     if any(value > _ABOVE_ZERO for reply in replies for known in reply.logprobs for value in known.values()):

@@ -13,14 +13,13 @@ from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Model, resolve
 from aria_tiny_lab.core.models.features import has_experts
 from aria_tiny_lab.core.models.prompts import encode, random_tokens, token_limit
-from aria_tiny_lab.core.processes.capacity import require_memory
 from aria_tiny_lab.core.reply import UNKNOWN, Known, Reply, Token
 from aria_tiny_lab.tool.logprobs.side import TOP, Readback, Tokenised
 from aria_tiny_lab.tool.logprobs.thresholds import CONFIDENT_LEAD
 from aria_tiny_lab.tool.prompt import Chat, tokens_of
+from aria_tiny_lab.tool.reference import require_room_for
 
 _RANDOM_LENGTH = 64  # tokens, for a model with no tokenizer
-_OVERHEAD = 1.2  # times the weights' bytes
 
 
 class ScoredModel:
@@ -32,8 +31,7 @@ class ScoredModel:
         self.name = self.model = self.checkpoint.label
         self.has_routers = has_experts(self.checkpoint.text_config)
         self.notes = [f"{self.name} ran in transformers, in {dtype} on the CPU."]
-        needed = _OVERHEAD * self.checkpoint.parameters * self.dtype.itemsize
-        require_memory(self.name, 1, "cpu", needed, 0, "Serve it elsewhere, and give that address.")
+        require_room_for(self.checkpoint, self.dtype)
 
     @cached_property
     def _network(self) -> Model:

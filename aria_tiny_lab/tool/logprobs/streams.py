@@ -1,7 +1,7 @@
 """Put a stream's chunks together again, into the reply that would have come without streaming."""
 
+from aria_tiny_lab.core.reply import TEXT_FIELDS
 from aria_tiny_lab.tool.logprobs.documents import Json
-from aria_tiny_lab.tool.logprobs.replies import TEXT_FIELDS
 
 _OF_THE_PROMPT = ("usage", "prompt_logprobs", "prompt_token_ids", "custom_id")
 

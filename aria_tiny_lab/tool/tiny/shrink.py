@@ -56,6 +56,7 @@ class Plan:
     least_layers: int = 1
     layers: Sequence[int] = ()  # the numbers of those to keep. By default they are the first few
     uneven_heads: bool = False  # whether the count of heads must not become a power of two
+    whole_vocabulary: bool = False  # for the real tokenizer
 
 
 def _setting(fields: Fields, *spellings: str) -> int:
@@ -151,7 +152,7 @@ def _capped(fields: Fields, sizes: dict[str, int], kv_heads: int, tp: int) -> Fi
 
 
 def _cut_overrides(overrides: dict[str, Fields], kept: list[int], sizes: dict[str, int], tp: int) -> dict[str, Fields]:
-    """QuantizationConfig that single layers have for themselves, by the layer's number."""
+    """Settings that single layers have for themselves, by the layer's number."""
     cut = {}
     for layer, own in overrides.items():
         if int(layer) in kept:
@@ -193,13 +194,14 @@ def _pattern_for(kept: list[int], fields: Fields, layers: int) -> Fields:
 
 
 def _shrink_text(saved: Fields, config: Config, plan: Plan) -> Fields:
+    small_vocabulary = _VOCABULARY + config.vocab_size % _ALIGNMENT  # as unaligned as it was
     fields = config.to_dict() | saved  # with the defaults that the file leaves out
     tp, layers = plan.tp, config.num_hidden_layers
     kept = list(plan.layers or range(max(_layers(fields, layers), plan.least_layers)))
     sizes = {
         "num_hidden_layers": len(kept),
         "hidden_size": min(config.hidden_size, _MAX_FREE_HIDDEN),
-        "vocab_size": min(config.vocab_size, _VOCABULARY + config.vocab_size % _ALIGNMENT),  # as unaligned as it was
+        "vocab_size": config.vocab_size if plan.whole_vocabulary else min(config.vocab_size, small_vocabulary),
     }
     kv_heads = 0
     if all_heads := fields.get(config.attribute_map.get("num_attention_heads", "num_attention_heads")):

@@ -6,6 +6,7 @@ pattern of layers in many ways.
 
 import json
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 
 from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.models import hub
 from aria_tiny_lab.core.models.checkpoint import (
     Checkpoint,
     Config,
@@ -185,15 +187,16 @@ def tiny_checkpoint(
     dtype: torch.dtype = torch.float32,
     version: int = VERSION,
     gains: Gains | None = None,
+    own_tokenizer: bool = False,
 ) -> tuple[Checkpoint, list[str]]:
     """Write the small model into `folder`, for a run in `dtype`. Returns it with the features that had to go.
 
     A trace keeps the `version` and the `gains` of its model. Given those, this makes the very same model again.
     """
     try:
-        plan = Plan(tp, least_layers)
+        plan = Plan(tp, least_layers, whole_vocabulary=own_tokenizer)
         fields, dropped = shrink(checkpoint, plan if version == 1 else _plan(checkpoint, plan, folder))
-        if sees_images(checkpoint.config):
+        if sees_images(checkpoint.config) and not own_tokenizer:
             dropped.append(_add_processor(fields, folder))
         config = _written(fields, folder)
         count = parameter_count(config)
@@ -215,6 +218,10 @@ def tiny_checkpoint(
             dropped += changed
         except Unsupported as error:
             lost.append(f"its quantisation (the lab cannot write {error.feature})")
+    if own_tokenizer:
+        (folder / "generation_config.json").unlink(missing_ok=True)
+        for file in hub.text_files(checkpoint.folder):
+            shutil.copyfile(file, folder / file.name)
     _written(fields, folder)  # saving dropped the fields that only vLLM reads
-    shrunken = Shrunken(version, gains, lost, _resized(checkpoint.config, config))
+    shrunken = Shrunken(version, gains, lost, _resized(checkpoint.config, config), own_tokenizer)
     return Checkpoint(checkpoint.name, folder, SEED, shrunken), [*lost, *dropped]

@@ -9,9 +9,9 @@ import httpx
 import pytest
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.tool.logprobs import client
 from aria_tiny_lab.tool.logprobs.client import ATTEMPTS, Client
-from aria_tiny_lab.tool.logprobs.compare import compare
 
 
 def echo(body):

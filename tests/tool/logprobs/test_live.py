@@ -12,7 +12,7 @@ from support import WORDS, small_model, word_tokenizer
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.cli import run
-from aria_tiny_lab.tool.logprobs.compare import compare
+from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.tool.logprobs.scored_model import ScoredModel
 from aria_tiny_lab.tool.prompt import tokens_of
 

@@ -14,7 +14,7 @@ from aria_tiny_lab.cli import run
 from aria_tiny_lab.core.models.hub import DONOR
 from aria_tiny_lab.core.models.texts import PASSAGES
 from aria_tiny_lab.course.llama_cpp import llama_server, smollm2_gguf
-from aria_tiny_lab.tool.logprobs.compare import compare
+from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.tool.logprobs.replies import load
 
 pytestmark = pytest.mark.llama_cpp

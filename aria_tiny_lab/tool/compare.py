@@ -63,6 +63,40 @@ def _compare_files(a: str, b: str, dtype: str | None, quantised: bool, moe: bool
     return report
 
 
+def _shown(side: str) -> str:
+    """An address may hold a password or a key."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", side) if "://" in side else side
+
+
+def _compare_requests(
+    sides: list[str],
+    kinds: list[_Kind],
+    path: str | Path,
+    model: str | None,
+    dtype: str | None,
+    timeout: float,
+    quantised: bool,
+    moe: bool,
+) -> Report:
+    from aria_tiny_lab.tool.logprobs.client import Client
+    from aria_tiny_lab.tool.request.reading import read_requests
+
+    bodies = read_requests(path)
+    if kinds.count(_Kind.MODEL) != 1:
+        raise LabError(
+            "A request is judged against the model itself. Give the model as A, and a server or its saved replies as B."
+        )
+    reference = kinds.index(_Kind.MODEL)
+    other: Client | str = sides[1 - reference]
+    if _Kind.SERVER in kinds:
+        other = Client(sides[1 - reference], "BA"[reference], timeout, model, preferred=bodies[0].get("model"))
+        quantised = quantised or other.lists_quantised_weights
+
+    from aria_tiny_lab.tool.request.compare import against_model
+
+    return against_model(sides[reference], other, bodies, dtype, quantised, moe)
+
+
 def compare(
     a: str | Path,
     b: str | Path,
@@ -73,10 +107,12 @@ def compare(
     *,
     quantised: bool = False,
     moe: bool = False,
+    request: str | Path | None = None,
 ) -> Report:
     """`a` is the reference. Servers and models are teacher-forced on `text`, or on the built-in passages.
 
     `text` is a string, a chat, or a list of them. `moe` says that the model has routers, where no side's config can.
+    `request` is a file of the user's own requests, which are followed through their stages.
     """
     a, b = str(a), str(b)
     kinds = [_kind(a, b), _kind(b, a)]
@@ -86,6 +122,12 @@ def compare(
         raise LabError("--text and --model are for servers. Saved replies are compared as they are.")
     if _Kind.SERVER not in kinds and model is not None:
         raise LabError("--model says which model to ask a server for, and neither side is a server.")
+    if request is not None:
+        if text is not None:
+            raise LabError("Give --request or --text, and not both.")
+        report = _compare_requests([a, b], kinds, request, model, dtype, timeout, quantised, moe)
+        names = {"reference": _shown(a), "candidate": _shown(b)}
+        return replace(report, provenance=provenance(_DEVICE, dtype=dtype, quantised=quantised, moe=moe) | names)
     prompts = [] if text is None else _stripped(as_prompts(text))
     if set(kinds) == {_Kind.FILE}:
         report = _compare_files(a, b, dtype, quantised, moe)
