@@ -1,4 +1,4 @@
-"""A Sphinx extension for what the site needs beyond its pages: the way to the code, and a search index."""
+"""A Sphinx extension for what plain Markdown cannot give: the way to the code, figures, and a search index."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from docutils import nodes
 
 NOT_RUN = "ARIA_LAB_NOT_RUN"  # the chapters that a partial build shows without results
 GET_THE_CODE = "<!-- get the code -->"  # in a page; JupyterLab, whose reader has the code, shows nothing there
+_FIGURE = re.compile(r"<!-- figure: (\w+) from (\w+) -->")  # the name that a chapter gave to `show`, and the chapter
 _NOT_SEARCHED = (
     ".headerlink, .lab-neighbours, .lab-slider label, .lab-directory label, .math",  # furniture
     "details, .lab-choices",  # folded code, and answers
@@ -64,7 +65,13 @@ def way_to_the_code(root: Path) -> str:
     return f"Download {archive}, and unpack it:\n\n```sh\ntar -xf {folder}.tar.gz\ncd {folder}\n```"
 
 
+def with_figures(page: str) -> str:
+    """A page asks for a chapter's figure in a comment, because JupyterLab would show MyST's directive as raw text."""
+    return _FIGURE.sub(r"```{glue} \1\n:doc: ../notebooks/\2.ipynb\n```", page)
+
+
 def _fill_in(app: Any, page: str, source: list[str]) -> None:
+    source[0] = with_figures(source[0])
     if GET_THE_CODE in source[0]:
         source[0] = source[0].replace(GET_THE_CODE, way_to_the_code(Path(app.srcdir)))
 

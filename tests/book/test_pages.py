@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 from importlib import metadata
 
@@ -39,13 +40,35 @@ def test_a_command_with_flags_is_in_a_block(path):
     assert re.findall(r"`(?:\S*aria-lab|make|pip) [^`]*(?:--|=|\[)[^`]*`", prose) == []
 
 
+@pytest.mark.parametrize("path", PROSE, ids=lambda path: path.stem)
+def test_a_page_has_no_markup_that_jupyterlab_would_show_raw(path):
+    assert re.findall(r"(?m)^(?::::|```\{|\(\S+\)=).*", markdown(path)) == []
+
+
+def test_the_built_landing_page_takes_two_figures_that_chapters_name():
+    built = book_site.with_figures(markdown(ROOT / "book/index.md"))
+    figures = re.findall(r"```\{glue\} (\w+)\n:doc: (\S+)\n```", built)
+    assert [name for name, _ in figures] == ["coherence", "drift"]
+    for name, chapter in figures:
+        assert rf"name=\"{name}\"" in (ROOT / "book" / chapter).read_text()
+
+
 @pytest.mark.skipif(version_of("vllm") != TESTED, reason=f"needs vLLM {TESTED}")
-def test_the_fix_in_chapter_4_applies_to_vllms_file():
-    diff = re.search(r"(?s)```diff\n(.*?)```", markdown(playing.NOTEBOOKS[3]))[1].splitlines()
-    path, start = diff[0].removeprefix("--- a/"), int(re.match(r"@@ -(\d+)", diff[2])[1])
-    before = [line[1:] for line in diff[3:] if not line.startswith("+")]
-    lines = metadata.distribution("vllm").locate_file(path).read_text().splitlines()
-    assert lines[start - 1 :][: len(before)] == before
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [("patch -p1 --fuzz=0", "\n"), ("git apply", "\n"), ("patch -p1", "")],  # the copy button drops the last newline
+)
+def test_the_fix_in_chapter_4_applies_to_vllms_file(tmp_path, command, ending):
+    if not shutil.which(program := command.split()[0]):
+        pytest.skip(f"needs {program}")
+    diff = re.search(r"(?s)```diff\n(.*?)\n```", markdown(playing.NOTEBOOKS[3]))[1]
+    name = "vllm/model_executor/models/aria.py"
+    released = metadata.distribution("vllm").locate_file(name).read_text()
+    (copy := tmp_path / name).parent.mkdir(parents=True)
+    copy.write_text(released)
+    subprocess.run(command.split(), input=diff + ending, text=True, cwd=tmp_path, check=True)
+    last_argument = "            bias=config.mlp_bias,\n"
+    assert copy.read_text() == released.replace(last_argument, f"{last_argument}            reduce_results=False,\n")
 
 
 @pytest.mark.parametrize(
