@@ -52,7 +52,7 @@ def _install_cuda_ops() -> None:
         setattr(compiled, name, functools.partial(_refuse, name))
     for name, activation in ops.ACTIVATIONS.items():
         setattr(compiled, name, ledger.stand_in(name, activation))
-    stand_ins: dict[str, Callable[..., None]] = {
+    others: dict[str, Callable[..., None]] = {
         "topk_softmax": ops.top_k(lambda logits: logits.softmax(-1)),
         "topk_sigmoid": ops.top_k(torch.sigmoid),
         "moe_align_block_size": ops.moe_align_block_size,
@@ -63,7 +63,7 @@ def _install_cuda_ops() -> None:
         "gather_and_maybe_dequant_cache": ops.gather_and_maybe_dequant_cache,
         "selective_scan_fwd": ops.selective_scan_fwd,
     }
-    for name, stand_in in stand_ins.items():
+    for name, stand_in in others.items():
         setattr(_custom_ops, name, ledger.stand_in(name, stand_in))
 
 
@@ -174,6 +174,8 @@ def _choose_triton() -> None:
     # The CUDA kernels take only a few latent widths. Triton's takes any.
     latent = _module("model_executor.layers.attention.mla_attention").MLACommonBackend
     latent.get_supported_head_sizes = classmethod(lambda _: [])
+    # For top-k and top-p, vLLM has its own sort too, which a GPU uses for small batches. The kernel takes 10 s a token.
+    _module("v1.sample.ops.topk_topp_sampler").HAS_TRITON = False
     # The fp8 cache asks for a recent GPU.
     _module("v1.attention.ops.triton_reshape_and_cache_flash")._is_supported_kv_cache_dtype = lambda dtype: True
     # So do experts with no gate, although Triton's kernel runs them like any others.

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import autotuner, interpreter
@@ -15,6 +16,8 @@ from aria_tiny_lab.vllm_engine.cpu import ledger, narrow_floats, shortcuts
 
 Triton = Any  # one of Triton's objects
 _NOTHING_TO_RESTORE = SimpleNamespace(restore=lambda: None)
+_DRAWS_A_TOKEN = "_gumbel_sample_kernel"
+_LOOPS_OVER_THE_VOCABULARY = ("_topk_log_softmax_kernel", "_ranks_kernel", "_min_p_kernel")
 _LIBDEVICE = {"tanh": np.tanh, "exp": np.exp, "log1p": np.log1p, "expm1": np.expm1, "rint": np.rint}
 
 
@@ -60,6 +63,19 @@ def _skip_needless_work() -> None:
     interpreter.TensorHandle.__post_init__ = lambda handle: None
 
 
+def _widen_block(executor: Triton, args: tuple, kwargs: dict[str, Any]) -> None:
+    """The sampler's kernels cut a vocabulary into blocks that suit a GPU. One block is far quicker to interpret."""
+    given = dict(zip(executor.arg_names, args, strict=False)) | kwargs
+    if not {"vocab_size", "BLOCK_SIZE"} <= given.keys() or "BLOCK_SIZE" not in kwargs:
+        return
+    if executor.fn.__name__ == _DRAWS_A_TOKEN and "local_max_ptr" in given and len(executor.grid) == 2:
+        given["local_max_ptr"].fill_(-np.inf)  # it has a place for each block's best, and the launcher reads them all
+        executor.grid = (executor.grid[0], 1)
+    elif executor.fn.__name__ not in _LOOPS_OVER_THE_VOCABULARY:
+        return
+    kwargs["BLOCK_SIZE"] = triton.next_power_of_2(given["vocab_size"])
+
+
 def _watch_launches() -> None:
     launch = interpreter.GridExecutor.__call__
 
@@ -70,6 +86,7 @@ def _watch_launches() -> None:
             executor.grid = lambda arguments: tuple(grid(dict(arguments)))
         else:
             executor.grid = tuple(grid)
+            _widen_block(executor, args, kwargs)
         with np.errstate(all="ignore"):  # masked lanes overflow freely
             launch(executor, *args, **kwargs)
 
