@@ -120,6 +120,55 @@ FAULTS = [
         right="moe_weight[:, None]",
         wrong="moe_weight[:, None] * moe_weight[:, None]",
     ),
+    # One or two for each stage of a request:
+    InVllm(
+        switch="prompt",
+        name="The chat does not end in the assistant's turn",
+        file="entrypoints/openai/chat_completion/protocol.py",
+        around="  add_generation_prompt={},",
+        right="self.add_generation_prompt",
+        wrong="False",
+    ),
+    InVllm(
+        switch="model",
+        name="Attention's scores are doubled in decoding",
+        file=_BACKEND,
+        around="max_seqlen_k,\n            softmax_scale={},",
+        right="self.scale",
+        wrong="self.scale * (1 + (max_seqlen_q == 1))",
+    ),
+    InVllm(
+        switch="top-p",
+        name="top_p is ignored",
+        file="v1/worker/gpu/sample/states.py",
+        around="top_p.np[req_idx] = {}",
+        right="sampling_params.top_p",
+        wrong="1.0",
+    ),
+    InVllm(
+        switch="temperature",
+        name="The temperature is doubled",
+        file="v1/worker/gpu/sample/states.py",
+        around="temperature.np[req_idx] = {}",
+        right="sampling_params.temperature",
+        wrong="2 * sampling_params.temperature",
+    ),
+    InVllm(
+        switch="text",
+        name="The text keeps the start of its stop string",
+        file="v1/engine/detokenizer.py",
+        around="self.output_text[:{}]",
+        right="truncate_to",
+        wrong="truncate_to + 1",
+    ),
+    InVllm(
+        switch="parser",
+        name="A tool's arguments lose their white space",
+        file="tool_parsers/hermes_tool_parser.py",
+        around="{}, ensure_ascii=False",
+        right='function_call["arguments"]',
+        wrong='{name: value.strip() for name, value in function_call["arguments"].items()}',
+    ),
 ]
 
 
