@@ -69,7 +69,7 @@ class Puzzle:
     def submit(self, cause: str) -> Feedback:
         if self._named(cause) == self._fault.name:
             return Feedback(True, self._fault.tell)
-        return Feedback(False, "Ask what that cause would do in each experiment, and open the one that would show it.")
+        return Feedback(False, "If that were the cause, which experiment would show it? Open that one, and see.")
 
     def show(self) -> None:
         choices(f"{self.story} Choose an experiment:", self.experiments)
@@ -104,14 +104,15 @@ class Mystery(Puzzle):
         """`place` is the module's name, such as "model.layers.1.mlp". Rounding noise has none."""
         verdict, fault = self._named(verdict), self._fault
         if verdict == Verdict.INCONCLUSIVE:
-            return Feedback(False, "This case can be decided. Record more, and include some decode steps.")
+            return Feedback(False, "There is enough evidence to decide this case. Choose one of the other verdicts.")
         if verdict != fault.verdict:
             return Feedback(False, f"It is not {'' if verdict == NOISE else 'a '}{verdict}. {fault.tell}")
         if verdict == NOISE:
             return Feedback(True, f"The change was harmless: {fault.name}. {fault.tell}")
         if mistake := self._mistake_in(str(place or "").strip()):
             return Feedback(False, f"The verdict is right, but {mistake}. {fault.tell}")
-        return Feedback(True, f"The fault was: {fault.name}, at {self._place} (after {fault.source}). {fault.tell}")
+        found = f"The fault was: {fault.name}, at {self._place} (modelled on {fault.source})."
+        return Feedback(True, f"{found} {fault.tell}")
 
     def _mistake_in(self, place: str) -> str | None:
         """The faulty module counts, and so does the attention or MLP block around it."""
@@ -121,10 +122,10 @@ class Mystery(Puzzle):
         if not place or place not in dict(self.reference.named_modules()):
             return "the place must be a name from reference.named_modules()"
         if block.startswith(f"{place}."):
-            return f"{place} is too wide: name a module inside it"
+            return f"{place} contains several modules. Name the one inside it that goes wrong"
         if place.startswith(f"{block}."):
-            return f"{place} does its own work rightly. Look at its neighbours, and at the code between them"
-        return f"the fault does not start in {place}. Find the first module that is wrong on a right input"
+            return f"{place} itself computes correctly. Look at the modules beside it, and the code between them"
+        return f"the fault does not start in {place}. Find the first module with a right input and a wrong output"
 
 
 def _hidden(kind: type[Fault], if_sound: str, count: int, seed: int) -> tuple[list[Fault], list[str]]:
@@ -178,11 +179,13 @@ def _weight_results(original: Model, candidate: Model, grid: Grid) -> dict[str, 
     large = weight.abs() > weight.abs().amax(1, keepdim=True) / 2
     return {
         "Compare each matrix with plain rounding": (
-            f"Out of line: {(ratios > _OUT_OF_LINE).sum()} of {len(ratios)}. "
+            f"Out of line: {(ratios > _OUT_OF_LINE).sum()} of the {len(ratios)} matrices. "
             f"The worst is {worst}, with {ratios[worst]:.1f} times the error of plain rounding."
         ),
-        "Fit each row of the worst matrix": f"Rows are {scales.min():.2f} to {scales.max():.2f} times the right ones.",
-        "Count the signs of its errors": f"{(error > 0).float().mean():.0%} are upward.",
+        "Fit each row of the worst matrix": (
+            f"Its rows are between {scales.min():.2f} and {scales.max():.2f} times the original rows."
+        ),
+        "Count the signs of its errors": f"{(error > 0).float().mean():.0%} of its weights were moved upward.",
         "Split its errors by the weight's size": (
             f"The largest {large.float().mean():.0%} of the weights hold "
             f"{error[large].square().sum() / error.square().sum():.0%} of the squared error."
@@ -204,6 +207,6 @@ def quantised_cases(count: int, seed: int) -> list[Puzzle]:
             grid = quantised.INT4
             quantised.quantise(candidate, grid)
         off = _error(candidate(ids).logits, right)
-        story = f"Checkpoint {number} is {grid}. Its logits are {off:.0%} from the original's."
+        story = f"Checkpoint {number} is {grid}. Its logits differ from the original's by {off:.0%}."
         puzzles.append(Puzzle(story, fault, causes, _weight_results(original, candidate, grid)))
     return puzzles

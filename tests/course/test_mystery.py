@@ -1,4 +1,5 @@
 import ast
+import math
 
 import playing
 import pytest
@@ -36,7 +37,7 @@ def test_an_innocent_part_of_the_faulty_block_is_refused(seed, innocent, guilty)
     case = Mystery(seed)
     layer = ".".join(case._place.split(".")[:3])
     assert case.submit("logic bug", f"{layer}.{guilty}").right
-    assert "does its own work rightly" in case.submit("logic bug", f"{layer}.{innocent}").message
+    assert "itself computes correctly" in case.submit("logic bug", f"{layer}.{innocent}").message
 
 
 @pytest.mark.parametrize("typed", ["Logic bug", " LOGIC_BUG ", "a logic-bug.", "bug"])
@@ -54,11 +55,64 @@ def clues():
     return space["clues"]
 
 
-@pytest.mark.parametrize("seed", [109, *range(45)])
-def test_the_taught_method_leads_to_the_place(clues, seed):
+FEW_ULPS = 5  # the chapter allows "2 or 3" for a long sum, and takes ten for a fault
+
+
+def ulps(found):
+    return found["error, in ULPs of 1"]
+
+
+def share_toward_zero(found):
+    """None where the chapter says that too few values differ."""
+    share = found["toward zero"]
+    return int(share.removesuffix("%")) / 100 if share.endswith("%") else None
+
+
+def scales(found):
+    return [float(scale) for scale in found["scale of each token"].split(" to ")]
+
+
+def looks_like_noise(found):
+    if "seen in" not in found:  # every value is equal
+        return True
+    share = share_toward_zero(found)
+    return ulps(found) < FEW_ULPS and (share is None or 0.35 < share < 0.65)
+
+
+def taught_verdict(found):
+    """By the chapter's hint."""
+    if looks_like_noise(found):
+        return "rounding noise"
+    lost_bits = found["dtype"] == "float32" and found["fits in bfloat16"]
+    return "precision defect" if ulps(found) < FEW_ULPS or math.isinf(ulps(found)) or lost_bits else "logic bug"
+
+
+def under_a_bfloat16_step(found):
+    return ulps(found) * torch.finfo(getattr(torch, found["dtype"])).eps < torch.finfo(torch.bfloat16).eps
+
+
+# What each tell says, and what the clues must then show. A tell that is reworded has to be looked at again here.
+TELLS = {
+    "a few ULPs at most, and show no lean": looks_like_noise,
+    "one fixed multiple": lambda found: scales(found)[1] / scales(found)[0] < 1.01 and "experts" in found["seen in"],
+    "multiplied by a factor of its own": lambda found: scales(found)[1] / scales(found)[0] > 1.1,
+    "Position 0 can attend only to itself": lambda found: found["from position"] == 1,
+    "scaled a little, and the small ones most": lambda found: 1 < scales(found)[0] < scales(found)[1] < 1.01,
+    "The prefill is right": lambda found: found["from position"] == found["prompt"],
+    "become infinite": lambda found: math.isinf(ulps(found)),
+    "keep 8 significant bits": lambda found: found["dtype"] == "float32" and found["fits in bfloat16"],
+    "under one bfloat16 step, and every one points toward zero": lambda found: (
+        under_a_bfloat16_step(found) and share_toward_zero(found) >= 0.98
+    ),
+}
+
+
+# In 17 only two values differ, in 29 a float32 sum errs by over one ULP, and in 49 the router's weights grow.
+@pytest.mark.parametrize("seed", [109, 49, *range(45)])
+def test_the_taught_clues_lead_to_the_verdict_and_the_place_and_agree_with_the_tell(clues, seed):
     case = Mystery(seed)
     found = clues(case)
-    assert case.submit(case._fault.verdict, found["starts in"]).right, found
+    assert case.submit(taught_verdict(found), found["starts in"]).right, found
     assert found["starts in"] != "model.embed_tokens"
-    if seed == 109:
-        assert found["from position"] == case.ids.shape[1]
+    (agrees,) = [shows for words, shows in TELLS.items() if words in case._fault.tell]
+    assert agrees(found | {"prompt": case.ids.shape[1]}), (case._fault.tell, found)

@@ -19,7 +19,7 @@ from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, PRECISION, InModel, 
 
 FAULTS: list[InModel] = []
 _fault = partial(adding_to, FAULTS)
-_UNBIASED = "The errors are as large as a sound run's, and lean no way."
+_UNBIASED = "Any errors are a few ULPs at most, and show no lean toward zero or away from it."
 
 
 def _after(module: nn.Module, change: Callable[[Any], Any]) -> None:
@@ -69,7 +69,7 @@ def routed_scale_twice(target: Target) -> str:
     "top-k not renormalised",
     LOGIC,
     "torchtitan#1448",
-    tell="Each token's expert weights shrink by a factor of its own.",
+    tell="Each token's expert weights are multiplied by a factor of its own.",
 )
 def skip_renormalisation(target: Target) -> str:
     gate = target.part("mlp.gate")
@@ -219,7 +219,7 @@ def tie_router(target: Target) -> None:
     NOISE,
     "vllm#57365",
     prepare=tie_router,
-    tell="Any token that changes experts does so on a margin within rounding.",
+    tell=f"{_UNBIASED} If a token changes experts, their scores were tied to within rounding.",
 )
 def other_sum_order(target: Target) -> None:
     for module in filter(None, (target.model.get_output_embeddings(), getattr(target.part("mlp"), "gate", None))):
