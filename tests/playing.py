@@ -58,6 +58,7 @@ CHANGES = {
             "decode_steps=4": "decode_steps=0",
             '"tiny-aria"), 4': '"tiny-aria"), 1',
             "[:24]": "[:5]",
+            "torch.float8_e4m3fn, 0.03": "torch.bfloat16, 0.5",
             "[*SUBJECTS, *HELD_OUT], seed=0": '["olmo2"], seed=3',
         }
     ],
@@ -67,7 +68,10 @@ CHANGES = {
         {"Mystery(146)": "Mystery(33)", '"inconclusive", place=None': '"Logic bug", place="mlp"', "100, 110": "0"},
     ],
     16: [{"sample, [1, 2, 4]": '["aria", "phimoe"], [1, 2]'}, {"sample, [1, 2, 4]": '["olmoe"], [4]'}],
-    17: [{"Why does bread rise?": "Hi", "0.6, 4000": "0.01, 3", "capital of France": "largest planet"}],
+    17: [
+        {"Why does bread rise?": "Hi", "0.6, 200_000": "0.01, 3", "capital of France": "largest planet"},
+        {"0.6, 200_000": "0.9, 200_000"},
+    ],
     18: [{"step_tokens=24": "step_tokens=13", "blocks=6": "blocks=9", "text[20:21]": "text[20:22]", "(2, 8, 64, 1024)": "(1,)"}],
     19: [{'spoilt = "model.layers.10.mlp.up': 'spoilt = "model.layers.0.self_attn.v', "[forget]": "[]", '"TF32": 10': '"TF32": 1'}],
     20: [{"(1, 16, 32, 100)": "(7,)", '"acc = acc")': '"acc = 0 * acc")', "48, 8, range(6, 38)": "20, 32, range(3)"}],
