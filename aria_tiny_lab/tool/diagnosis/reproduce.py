@@ -130,7 +130,7 @@ class Search:
         suspects = [Rounding(format, operand) for operand in self.sizes for format in _USUAL]
         if self.fits_in_memory:  # a backward pass holds on to every operand
             with suppress(RuntimeError):  # an operation may have no gradient
-                suspects = shortlist(self.tape, known, self._at_the_result(direction / size), energy)
+                suspects = shortlist(self.tape, known, self._at_the_result(direction / size), energy, len(self.sizes))
         return [each for each in suspects if not self._is_harmless(each.format)]
 
     def _coarse_sums(self) -> Iterator[Rounding]:

@@ -17,7 +17,9 @@ from aria_tiny_lab.tool.diagnosis.rounding import Rounding
 from aria_tiny_lab.tool.diagnosis.tape import Operand, Step, Tape
 
 # These trade time against the chance to find a rounding. None of them can make a wrong one count as reproduced.
-_SAMPLE = 2048  # values of each operand
+_SAMPLE = 2048  # values of each operand, at least
+# A short tape can afford more, and needs them: a trained matrix passes on only a few directions of its input's error.
+_SAMPLE_IN_ALL = 2**16
 _TURNS = 4  # of a loop, which stand for the rest
 _BEST = 4  # by each of the measures
 _SIGMAS = 3
@@ -88,14 +90,14 @@ def _match(values: Tensor, gradient: Tensor, size: int) -> _Match:
     return _Match(bias, detail, products.square().sum(1), bias + detail / share, torch.full_like(bias, count))
 
 
-def _matches(tape: Tape, known: list[Rounding], error: Tensor) -> dict[Operand, _Match]:
+def _matches(tape: Tape, known: list[Rounding], error: Tensor, sample: int) -> dict[Operand, _Match]:
     parts: dict[Operand, list[Tensor]] = defaultdict(list)
     turns: Counter[Operand] = Counter()
     formats = {each.where: each.format for each in known}
     probe = torch.zeros((), device=error.device, requires_grad=True)
 
     def keep(operand: Operand, values: Tensor, gradient: Tensor) -> None:
-        parts[operand].append(torch.stack(_match(values, gradient, _SAMPLE // min(turns[operand], _TURNS))))
+        parts[operand].append(torch.stack(_match(values, gradient, sample // min(turns[operand], _TURNS))))
 
     def watch(operand: Operand, _: Step, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -125,12 +127,12 @@ def _best(scores: Tensor, operands: list[Operand]) -> list[Rounding]:
     return [Rounding(_IN_ORDER[int(formats[index])], operands[index]) for index in order]
 
 
-def shortlist(tape: Tape, known: list[Rounding], error: Tensor, energy: float) -> list[Rounding]:
+def shortlist(tape: Tape, known: list[Rounding], error: Tensor, energy: float, operand_count: int) -> list[Rounding]:
     """`error` is what the `known` roundings leave, laid out as the tape's result is.
 
     `energy` is the inner product with it that a rounding has if it explains it all.
     """
-    matches = _matches(tape, known, error)
+    matches = _matches(tape, known, error, max(_SAMPLE, _SAMPLE_IN_ALL // max(operand_count, 1)))
     if not matches:
         return []
     operands = list(matches)
