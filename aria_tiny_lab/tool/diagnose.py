@@ -1,19 +1,22 @@
 """Bug or rounding? Judge what a trace computed, and its weights and its prompt where those can be judged too."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from jinja2 import TemplateError
 
 from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.traces.sites import Pairing
 from aria_tiny_lab.core.traces.torch_modes import original_of, uncompiled
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.tool.diagnosis.computation import judge_trace
+from aria_tiny_lab.tool.diagnosis.pairing import pair
 from aria_tiny_lab.tool.diagnosis.patches import patch_findings
 from aria_tiny_lab.tool.diagnosis.schedule import coverage_of
 from aria_tiny_lab.tool.diagnosis.vision import wrong_image_tokens
-from aria_tiny_lab.tool.diagnosis.weights import require_same_architecture
+from aria_tiny_lab.tool.diagnosis.weights import require_model_and_trace, require_same_architecture
 from aria_tiny_lab.tool.findings import Finding
 from aria_tiny_lab.tool.prompt import (
     Chat,
@@ -95,19 +98,41 @@ def _judge(reference: Model, trace: Trace, quantised: bool | str) -> Report:
     return judge_trace(reference, trace)
 
 
+def _judge_port(reference: Model, trace: Trace, quantised: bool | str, names: Mapping[str, str] | None) -> Report:
+    if quantised or marked_on(reference):
+        raise LabError("A quantised port cannot be judged. Load its dequantised weights into both models instead.")
+    paired = pair(reference, trace, names)
+    require_same_architecture(reference, paired.trace)
+    return paired.annotate(judge_trace(reference, paired.trace))
+
+
 def diagnose(
-    reference: Model, trace: Trace, *, quantised: bool | str = False, text: Text | None = None, tokenizer: Any = None
+    reference: Model,
+    trace: Trace,
+    *,
+    quantised: bool | str = False,
+    text: Text | None = None,
+    tokenizer: Any = None,
+    names: Mapping[str, str] | None = None,
 ) -> Report:
     """Judge a trace against the trusted transformers model, which is left as it was found.
 
     `quantised` says that the candidate's weights are meant to be quantised, where its config does not. It may name
     their number format, such as "int4" or "fp8". With the `text` or chat that was asked, and the reference's
     `tokenizer`, the trace's tokens are checked too. For several sequences, give a list of them.
+
+    For the trace of a port, `names` pairs its modules with the reference's, on top of any that `record` was given.
     """
     reference = original_of(reference)
-    require_same_architecture(reference, trace)
+    require_model_and_trace(reference, trace)
+    is_port = trace.pairing == Pairing.BY_WEIGHTS
+    if not is_port:
+        require_same_architecture(reference, trace)
+    if names and not is_port:
+        raise LabError("names is for the trace of a port. This one is paired with the reference already.")
     prompt_fault = None if text is None else text_fault(trace, text, tokenizer)
     patches = patch_findings(reference)
     with uncompiled(reference):
-        report = _judge(reference, trace, quantised).preceded_by(*patches)
+        report = _judge_port(reference, trace, quantised, names) if is_port else _judge(reference, trace, quantised)
+    report = report.preceded_by(*patches)
     return report if text is None else with_text_check(report, prompt_fault)

@@ -57,6 +57,7 @@ class Contents:
     adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # peft's config of each; its weights are attached
     own_weights: dict[str, Tensor] = field(default_factory=dict)  # all those of a quantised model, dequantised
     quantisation: dict[str, Any] | None = None  # the method and the schemes, as the file has them
+    names: dict[str, str] = field(default_factory=dict)  # pairs of modules that the user gave for a port
 
     def as_batch(self, key: Key) -> tuple[Tensor, Tensor | None]:
         """Rank 0's value as [batch, tokens, ...], and which of those places have a row (None: all)."""

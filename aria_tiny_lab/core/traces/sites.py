@@ -3,26 +3,30 @@
 Two transformers models are paired by name: every module is a site. An engine's modules have other names, so it is
 paired by role: "3/norm" is a norm of layer 3, and "3/attention/q_proj" is inside that layer's attention. The values
 inside a block are sharded. They are labelled as transformers names them, so a fused layer gives a site for each part.
+Any other PyTorch model is a *port*. It is recorded under its own names, and is given roles when it is diagnosed.
 """
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
 from torch import nn
 
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.parts import FUSED, is_norm, layer_list
 
 ROTARY, ATTENTION_KERNEL = "rotary_emb", "attn"  # modules in an engine, and functions in transformers
 ROUTER = "router"
+CALLED = "called"  # in the provenance of a port's trace: how its forward method was called
 _UNDER_LORA = "base_layer"
 
 
 class Pairing(StrEnum):
     BY_NAME = "by name"
     BY_ROLE = "by role"
+    BY_WEIGHTS = "by weights"  # and by the order of calls
 
 
 class Role(StrEnum):
@@ -55,6 +59,14 @@ class Site:
 _BLOCKS = {Role.ATTENTION: r"attn|attention|mixer|mamba|shortconv", Role.MLP: r"mlp|moe|feed_?forward|ffn"}
 # What is inside routed experts sees tokens in an order of its own, so experts are judged as a whole.
 INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.|\.\d+\.(.+\.)?\d+(\.|$)")
+
+
+def checked_names(names: Mapping[str, str] | None) -> dict[str, str]:
+    if names is None:
+        return {}
+    if not isinstance(names, Mapping) or not all(isinstance(name, str) for name in (*names, *names.values())):
+        raise LabError("names must be a dict from the names of the port's modules to those of the reference's.")
+    return dict(names)
 
 
 def sites_by_name(model: nn.Module) -> list[Site]:

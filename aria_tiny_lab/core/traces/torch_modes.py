@@ -47,6 +47,12 @@ def matmul_precision() -> str:
         return "high"
 
 
+def matmul_setting() -> dict[str, str]:
+    """What to add to the provenance of a trace that is being recorded."""
+    precision = matmul_precision()
+    return {} if precision == FULL else {MATMUL_PRECISION: precision}
+
+
 @contextmanager
 def full_float32_products() -> Iterator[None]:
     with ExitStack() as undo:

@@ -119,6 +119,8 @@ def _encode(trace: Contents) -> tuple[Header, dict[str, Tensor]]:
         header["own_weights"] = {name: tensors.add(f"weight {name}", each) for name, each in trace.own_weights.items()}
     if trace.quantisation:
         header["quantisation"] = trace.quantisation
+    if trace.names:
+        header["names"] = trace.names
     tokens = {"input_ids": trace.input_ids.contiguous(), "attention_mask": trace.attention_mask.contiguous()}
     return header, tokens | tensors.stored
 
@@ -146,6 +148,7 @@ def _decode(header: Header, tensors: dict[str, Tensor]) -> Contents:
         attachments={name: tensors[stored] for name, stored in header["attachments"].items()},
         own_weights={name: tensors[stored] for name, stored in header.get("own_weights", {}).items()},
         quantisation=header.get("quantisation"),
+        names=checked(dict[str, str], header.get("names", {})),
     )
 
 

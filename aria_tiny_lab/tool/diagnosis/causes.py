@@ -6,13 +6,12 @@ None of this decides that a fault is a logic bug: it is one because no rounding 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from aria_tiny_lab.tool.diagnosis import thresholds as t
+from aria_tiny_lab.tool.diagnosis import rope, thresholds as t
 from aria_tiny_lab.tool.diagnosis.evidence import FAULT, rms
 from aria_tiny_lab.tool.diagnosis.fault import Fault
 from aria_tiny_lab.tool.findings import Finding, Gravity, logic_bug, precision_defect
@@ -211,6 +210,18 @@ def channel_scale(fault: Fault) -> Finding | None:
     return logic_bug("channel scale", f"a per-channel scale, {_span(excess)}.", **_scales(excess))
 
 
+def norm_weight_ignored(fault: Fault) -> Finding | None:
+    """Weights near 1 become ones when they are rounded to a bit or two, but far more often they were never loaded."""
+    weight = fault.parameter("weight") if fault.evidence.point.is_norm else None
+    if weight is None or weight.shape != fault.exact.shape[1:] or fault.evidence.error <= t.ROUNDED_SCALAR_ERROR:
+        return None
+    excess = 1 / weight - 1
+    if not fault.is_explained_by(excess * fault.exact):
+        return None
+    sentence = f"a per-channel scale, {_span(excess)}, which undoes the norm's weight, as if it was never loaded."
+    return logic_bug("channel scale", sentence, **_scales(excess))
+
+
 def shard_scale(fault: Fault) -> Finding | None:
     width = fault.exact.shape[-1]
     for shards in range(2, t.MAX_SHARDS + 1):
@@ -224,23 +235,9 @@ def shard_scale(fault: Fault) -> Finding | None:
     return None
 
 
-def _attention_misfit(fault: Fault, output: Tensor) -> float:
-    """How far the candidate's attention is from that output."""
-    assert fault.attention
-    expected, candidate = fault.evidence.pick(output), fault.evidence.pick(fault.attention.candidate)
-    return rms(vector_norm(candidate - expected, dim=-1) / vector_norm(expected, dim=-1).clamp_min(1e-15))
-
-
-def _explains_attention(fault: Fault, output: Tensor) -> bool:
-    assert fault.attention
-    error = _attention_misfit(fault, fault.attention.with_scale(1))
-    allowed = min(max(t.FIT_FLOORS * fault.evidence.floor, t.SCALE_FIT_SHARE * error), error / 2)
-    return _attention_misfit(fault, output) < allowed
-
-
 def kv_heads_tiled(fault: Fault) -> Finding | None:
     output = fault.attention.with_tiled_kv_heads() if fault.attention else None
-    if output is None or not _explains_attention(fault, output):
+    if output is None or not fault.explains_attention(output):
         return None
     return logic_bug("KV repeat", "a wrong GQA repeat: KV heads are tiled (0, 1, 0, 1) and not grouped (0, 0, 1, 1).")
 
@@ -248,8 +245,8 @@ def kv_heads_tiled(fault: Fault) -> Finding | None:
 def softmax_scale(fault: Fault) -> Finding | None:
     if fault.attention is None:
         return None
-    factor = fault.attention.best_scale(partial(_attention_misfit, fault))
-    if not _explains_attention(fault, fault.attention.with_scale(factor)):
+    factor = fault.attention.best_scale(fault.attention_misfit)
+    if not fault.explains_attention(fault.attention.with_scale(factor)):
         return None
     sentence = f"a wrong softmax scale: attention's scores are {_times(factor - 1)} times what they should be."
     return logic_bug("softmax scale", sentence, factor=factor)
@@ -284,6 +281,7 @@ def plain_to_see(fault: Fault) -> Finding | None:
 
 _FORMULAS = (
     not_finite,
+    rope.in_cosines,
     embedding_as_head,
     few_entries,
     gain,
@@ -297,6 +295,7 @@ _FORMULAS = (
     shard_scale,
     kv_heads_tiled,
     softmax_scale,
+    rope.in_attention,
 )
 
 

@@ -125,11 +125,12 @@ def _before_the_first_flip(evidence: Evidence) -> Tensor:
 def compiled_findings(replay: Replay) -> list[Finding]:
     """The eager run was judged module by module. Its distance from an exact run, end to end, is the graph's floor."""
     trace = replay.trace
-    compiled, eager = trace.attachments.get(COMPILED_LOGITS), trace.as_batch(LOGITS)[0]
+    compiled, (eager, present) = trace.attachments.get(COMPILED_LOGITS), trace.as_batch(LOGITS)
     if compiled is None or torch.equal(compiled, eager):
         return []
     exact = replay.unforced_logits().cpu()
-    evidence = Evidence(Point(LOGITS, PLACE, "logits", exact, compiled, is_logits=True), eager, trace.attention_mask)
+    point = Point(LOGITS, PLACE, "logits", exact, compiled, present, is_logits=True)
+    evidence = Evidence(point, eager, trace.attention_mask)
     if evidence.status == NOISE:
         return []
     sizes = f"off by {percent(evidence.error)} when compiled, and by {percent(evidence.floor)} in eager mode"

@@ -156,6 +156,8 @@ def _reproduced(fault: Fault, formula: Finding | None) -> Finding | None:
 
 def _random(fault: Fault) -> Finding | None:
     evidence = _affected(fault)
+    if not evidence.point.forced and evidence.error > t.GROSS_ERROR:
+        return None  # A whole block mixes its channels so well that a wrong split into heads looks random too.
     return random_rounding(evidence, fault.tape(Pass.EXACT)) if could_be_random(evidence) else None
 
 
@@ -163,7 +165,7 @@ def _cause(fault: Fault) -> Finding | None:
     if plain := causes.plain_to_see(fault):
         return plain
     formula = causes.formula(fault)
-    if weights := causes.other_weights(fault, formula):
+    if weights := causes.other_weights(fault, formula) or causes.norm_weight_ignored(fault):
         return weights
     if rounding := _rounded_constant(fault) if fault.is_a_pure_gain else _reproduced(fault, formula):
         return rounding

@@ -94,6 +94,18 @@ class Fault:
         multiple = self.along(direction, dim)
         return multiple if self.is_explained_by(multiple * direction) else None
 
+    def attention_misfit(self, output: Tensor) -> float:
+        """How far the candidate's attention is from that output."""
+        assert self.attention
+        expected, candidate = self.evidence.pick(output), self.evidence.pick(self.attention.candidate)
+        return rms(vector_norm(candidate - expected, dim=-1) / vector_norm(expected, dim=-1).clamp_min(1e-15))
+
+    def explains_attention(self, output: Tensor) -> bool:
+        assert self.attention
+        error = self.attention_misfit(self.attention.with_scale(1))
+        allowed = min(max(t.FIT_FLOORS * self.evidence.floor, t.SCALE_FIT_SHARE * error), error / 2)
+        return self.attention_misfit(output) < allowed
+
     @property
     def is_a_pure_gain(self) -> bool:
         """Of the whole value or of one branch. Only the rounding of a constant or a norm's statistic gives that."""

@@ -193,9 +193,11 @@ class Attention:
     candidate: Tensor  # its output, [batch, tokens, width]
 
     @torch.no_grad()
+    def with_queries_and_keys(self, query: Tensor, key: Tensor) -> Tensor:
+        return self.function(self.module, query, key, *self.tensors[2:], **self.options)[0].flatten(2)
+
     def with_scale(self, factor: float) -> Tensor:
-        query, *others = self.tensors
-        return self.function(self.module, query * factor, *others, **self.options)[0].flatten(2)
+        return self.with_queries_and_keys(self.tensors[0] * factor, self.tensors[1])
 
     @torch.no_grad()
     def with_tiled_kv_heads(self) -> Tensor | None:
@@ -209,14 +211,18 @@ class Attention:
             return self.function(self.module, query, key, value, *others, **self.options)[0].flatten(2)
 
     def best_scale(self, misfit: Callable[[Tensor], float]) -> float:
-        """The factor whose output has the least misfit: from a grid, and then by halving the step."""
-        low, high = _LOG_FACTORS
-        misfits = {x: misfit(self.with_scale(math.exp(x))) for x in torch.linspace(low, high, _GRID_POINTS).tolist()}
-        step = (high - low) / (_GRID_POINTS - 1)
-        for _ in range(_REFINEMENTS):
-            best, step = min(misfits, key=misfits.__getitem__), step / 2
-            misfits |= {x: misfit(self.with_scale(math.exp(x))) for x in (best - step, best + step)}
-        return math.exp(min(misfits, key=misfits.__getitem__))
+        """The factor whose output has the least misfit."""
+        return math.exp(minimum(lambda x: misfit(self.with_scale(math.exp(x))), *_LOG_FACTORS, _GRID_POINTS))
+
+
+def minimum(misfit: Callable[[float], float], low: float, high: float, points: int) -> float:
+    """Where the misfit is least: from a grid, and then by halving the step."""
+    misfits = {x: misfit(x) for x in torch.linspace(low, high, points).tolist()}
+    step = (high - low) / (points - 1)
+    for _ in range(_REFINEMENTS):
+        best, step = min(misfits, key=misfits.__getitem__), step / 2
+        misfits |= {x: misfit(x) for x in (best - step, best + step)}
+    return min(misfits, key=misfits.__getitem__)
 
 
 def attention_at(replay: Replay, point: Point) -> Attention | None:

@@ -5,6 +5,7 @@ from itertools import groupby, pairwise
 import torch
 
 from aria_tiny_lab.core.traces.rows import LOGITS, POSITION, REQUEST, STEP
+from aria_tiny_lab.core.traces.sites import Pairing
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.tool.diagnosis import thresholds
 from aria_tiny_lab.tool.diagnosis.evidence import Evidence
@@ -50,6 +51,8 @@ def _recomputed(trace: Trace, tags: torch.Tensor) -> Coverage:
 
 def coverage_of(trace: Trace) -> Coverage:
     tags = trace.rows[LOGITS][0].tags.long()
+    if trace.pairing == Pairing.BY_WEIGHTS:  # A port may compute every token, and return the last one's logits alone.
+        tags = max((shards[0].tags for shards in trace.rows.values()), key=len).long()
     real = trace.attention_mask.bool()
     computed = torch.zeros_like(real)
     computed[tags[:, REQUEST], tags[:, POSITION]] = True

@@ -97,3 +97,15 @@ SMOOTHING_HELPS = 0.8  # channels count as rescaled if undoing that leaves no mo
 # So near the middle of two levels, float32 arithmetic may round an input either way.
 RECORDED_INPUT_TIE = 2.0**-21  # of the value
 COMPUTED_INPUT_TIE = 2.0**-19  # of the value and its token's rms together
+
+# Does a port's module hold a matrix of the reference's? Neither of these can make a faulty run clean.
+PROBED_ROWS = 12  # spread over the matrix, so that each third of a fused QKV has several even with few KV heads
+FOUND_ROWS = 2  # of those: one alone could be a row of zeros, such as the padding token's
+
+# Which base does a wrong RoPE have? Its logarithm is searched for from about 7 to 500 million.
+LOG_BASES = (
+    2.0,
+    20.0,
+    25,
+)  # from, to, and grid points. The slow channels make the right base's basin wider than a step
+SAME_BASE = 0.01  # relative: the sentence gives three digits, so a nearer base could not be told from the right one

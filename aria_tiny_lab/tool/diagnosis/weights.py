@@ -91,12 +91,15 @@ def _mostly_above(gaps: list[float], limit: float) -> bool:
     return sum(gap > limit for gap in gaps) > len(gaps) / 2
 
 
-def require_same_architecture(reference: Model, trace: Trace) -> None:
+def require_model_and_trace(reference: Model, trace: Trace) -> None:
     if not isinstance(trace, Trace):
         raise LabError(f"diagnose takes a Trace from record() or Trace.load(), not {type(trace).__name__}.")
     if not isinstance(reference, nn.Module) or not hasattr(reference, "get_input_embeddings"):
         raise LabError(f"The reference must be a transformers causal language model, not {type(reference).__name__}.")
-    embedding = reference.get_input_embeddings().weight  # type: ignore[operator]
+
+
+def require_same_architecture(reference: Model, trace: Trace) -> None:
+    embedding = reference.get_input_embeddings().weight
     for name, expected in identity(reference.config).items():
         if trace.model.get(name) != expected:
             raise LabError(

@@ -1,4 +1,4 @@
-"""Run a transformers model a step at a time: a prefill, and then single tokens from its cache."""
+"""Check the inputs of `record`, and run a transformers model a step at a time: a prefill, and then single tokens."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -47,8 +47,23 @@ def _cache_argument(model: Model, output: Mapping[str, object]) -> dict[str, obj
     return {(accepted or returned)[0]: output[returned[0]]}
 
 
-class Decoding:
-    """Checks the arguments of `record`. `ids` and `mask` grow as the steps are taken."""
+def is_transformers(model: object) -> bool:
+    return hasattr(model, "get_input_embeddings") and hasattr(getattr(model, "config", None), "get_text_config")
+
+
+def _embedding(model: Model) -> Tensor:
+    """A port's is not known yet. Its longest matrix stands in, since no token id can lie beyond that."""
+    if is_transformers(model):
+        return model.get_input_embeddings().weight
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    matrices = [tensor for tensor in tensors if tensor.dim() == 2]
+    if not matrices:
+        raise LabError(f"record takes an nn.Module with weights, from token ids to logits, not {type(model).__name__}.")
+    return max(matrices, key=len)
+
+
+class Inputs:
+    """Checks the arguments of `record`."""
 
     def __init__(
         self,
@@ -59,11 +74,9 @@ class Decoding:
         decode_tokens: Tokens | None = None,
     ) -> None:
         self.model = model
-        if not isinstance(model, nn.Module) or not hasattr(model, "get_input_embeddings"):
-            raise LabError(f"record takes a transformers causal language model, not {type(model).__name__}.")
         if not isinstance(decode_steps, int) or decode_steps < 0:
             raise LabError(f"decode_steps must be a whole number, 0 or more, not {decode_steps!r}.")
-        self.embedding = self.model.get_input_embeddings().weight
+        self.embedding = _embedding(model)
         self.ids = _token_ids(input_ids, "input_ids", self.embedding)
         self.mask = _mask(attention_mask, self.ids)
         self.decode_steps = decode_steps
@@ -78,6 +91,10 @@ class Decoding:
         if self.decode_steps not in (0, steps):
             raise LabError(f"decode_steps is {self.decode_steps}, and decode_tokens holds {steps}. Give only one.")
         self.given, self.decode_steps = tokens, steps
+
+
+class Decoding(Inputs):
+    """Runs a transformers model. `ids` and `mask` grow as the steps are taken."""
 
     def _forward(self, new: Tensor, mask: Tensor, **cache: object) -> Mapping[str, Tensor]:
         mask_or_none = None if mask.all() else mask

@@ -1,15 +1,15 @@
 """Record every module of a transformers model, through a prefill and some decode steps."""
 
 import itertools
-import weakref
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aria_tiny_lab.core.devices import device_name
 from aria_tiny_lab.core.dtypes import dtype_name
+from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.core.traces.contents import Weight, identity, sample
 from aria_tiny_lab.core.traces.hooks import evaluating, watching
@@ -17,10 +17,8 @@ from aria_tiny_lab.core.traces.rows import LOGITS, Key, Rows, copy_of, tags_of_b
 from aria_tiny_lab.core.traces.sites import Pairing, Site, sites_by_name
 from aria_tiny_lab.core.traces.torch_modes import (
     COMPILED_LOGITS,
-    FULL,
-    MATMUL_PRECISION,
     is_compiled,
-    matmul_precision,
+    matmul_setting,
     original_of,
     uncompiled,
 )
@@ -28,15 +26,11 @@ from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.core.workload import Request
 from aria_tiny_lab.tool.quantisation.live import OwnWeights, is_plain, is_quantised, own_weights
-from aria_tiny_lab.tool.recording.decoding import Decoding, Tokens
+from aria_tiny_lab.tool.recording.copies import Copies
+from aria_tiny_lab.tool.recording.decoding import Decoding, Inputs, Tokens, is_transformers
+from aria_tiny_lab.tool.recording.port import record_port
 
 _MOST_KEPT_BYTES = 4 * 2**30
-
-
-class _Copy(NamedTuple):
-    original: weakref.ref[Tensor]
-    version: int  # how often the original had been written to
-    values: Tensor
 
 
 def _fill_missing_logits(steps: list[dict[Key, Tensor]]) -> None:
@@ -52,32 +46,22 @@ class _Recorder:
     def __init__(self) -> None:
         self.steps: list[dict[Key, Tensor]] = [{}]
         self.uneven: list[str] = []
-        self._copies: dict[int, _Copy] = {}
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        """Models and hooks overwrite tensors in place, so keep a copy: one, however many modules see the tensor."""
-        if tensor.is_inference():  # it does not count its writes
-            return copy_of(tensor)
-        known = self._copies.get(id(tensor))
-        if not known or known.original() is not tensor or known.version != tensor._version:
-            known = _Copy(weakref.ref(tensor), tensor._version, copy_of(tensor))
-            self._copies[id(tensor)] = known
-        return known.values
+        self._copies = Copies()
 
     def enter(self, site: Site, call: int, inputs: list[Tensor]) -> None:
         if inputs:
-            self.steps[-1][Key(site.label, call, "in")] = self._copy(inputs[0])
+            self.steps[-1][Key(site.label, call, "in")] = self._copies.of(inputs[0])
 
     def leave(self, site: Site, call: int, outputs: list[Tensor]) -> None:
         for index, output in enumerate(outputs):
             is_attention_weights = index > 0 and output.dim() >= 4  # tokens by tokens, and only some kernels give it
             if not is_attention_weights and not output.is_complex():
-                self.steps[-1][Key(site.label, call, f"out{index}")] = self._copy(output)
+                self.steps[-1][Key(site.label, call, f"out{index}")] = self._copies.of(output)
 
     def end_step(self, logits: Tensor) -> None:
-        self.steps[-1][LOGITS] = self._copy(logits)
+        self.steps[-1][LOGITS] = self._copies.of(logits)
         self.steps.append({})
-        self._copies.clear()
+        self._copies = Copies()
 
     def rows(self, batch: int, step_lengths: list[int]) -> dict[Key, list[Rows]]:
         """The values that had a row for each token in every step."""
@@ -137,15 +121,24 @@ def record(
     decode_steps: int = 0,
     decode_tokens: Tokens | None = None,
     keep_weights: bool | None = None,
+    names: Mapping[str, str] | None = None,
 ) -> Trace:
-    """Run a transformers causal LM on `input_ids` ([batch, tokens]) and record every module.
+    """Run a causal LM on `input_ids` ([batch, tokens]) and record every module.
 
     With `decode_steps`, it then decodes that many greedy tokens from its cache. With `decode_tokens` ([batch, steps]),
     it is fed those, one step at a time, so that two models' traces can be compared. The model is left as it was found.
 
     A quantised model's exact reference is its own weights, so the trace keeps them, dequantised, if they fit in 4 GiB.
     `keep_weights` decides that instead.
+
+    The model is one of transformers', or a port: any `nn.Module` from token ids to logits. `diagnose` pairs a port's
+    modules with the reference's by itself. `names` overrides that, as in {"blocks.*.mix": "model.layers.*.self_attn"}.
     """
+    if not is_transformers(original_of(model)):
+        inputs = Inputs(original_of(model), input_ids, attention_mask, decode_steps, decode_tokens)
+        return record_port(model, inputs, names)
+    if names:
+        raise LabError("names is for a port. A transformers model is paired with the reference by its own names.")
     decoding = Decoding(original_of(model), input_ids, attention_mask, decode_steps, decode_tokens)
     with uncompiled(model):
         trace = _record(decoding, keep_weights)
@@ -177,13 +170,11 @@ def _record(decoding: Decoding, keep_weights: bool | None) -> Trace:
     rows = recorder.rows(batch, step_lengths)
     own = _own_weights(model, rows, keep_weights)
     about = provenance(device, str(which["model_type"]), dtype_name(dtype), engine="transformers")
-    if (precision := matmul_precision()) != FULL:
-        about[MATMUL_PRECISION] = precision
     return Trace(
         input_ids=decoding.ids.to("cpu", copy=True),
         attention_mask=decoding.mask.to("cpu", copy=True),
         dtype=dtype,
-        provenance=about,
+        provenance=about | matmul_setting(),
         model=which,
         requests=[Request(step_lengths[0])] * batch,
         pairing=Pairing.BY_NAME,
