@@ -113,6 +113,21 @@ def test_a_port_decodes_from_its_own_cache():
     assert (report.location, report.cause_kind) == ("model.layers.1.self_attn", "decoding")
 
 
+def test_optional_positions_are_left_out_if_the_port_rejects_them():
+    class NeedsACache(Fast):
+        def forward(self, idx, input_pos=None):
+            assert input_pos is None, "Set up the cache first."
+            return super().forward(idx)
+
+    report = diagnose(reference_of(Fast), record(NeedsACache(reference_of(Fast)), IDS))
+    assert report.verdict == "rounding noise" and "with no positions" in str(report)
+
+
+def test_a_leak_between_sequences_is_found():
+    report = judged(Fast, output("stack.0.mix", lambda out: (out + out.flip(0)) / 2))
+    assert (report.verdict, report.location) == ("logic bug", "model.layers.0.self_attn")
+
+
 def test_a_part_that_was_not_paired_is_never_clean():
     report = judged(Fast, as_a_function)
     assert (report.verdict, report.doubt.kind) == ("inconclusive", "not paired")

@@ -90,7 +90,7 @@ def _expanded(pattern: str, other: str, modules: Iterable[str]) -> dict[str, str
 
 def named_pairs(names: Mapping[str, str], in_port: set[str], in_reference: set[str]) -> dict[str, str]:
     """The port's module for each of the reference's that `names` mentions. An entry may be written either way round."""
-    pairs = {}
+    pairs: dict[str, str] = {}
     for first, second in names.items():
         ways = _expanded(second, first, in_reference), _expanded(first, second, in_reference)
         found = next((way for way in ways if way and in_port.issuperset(way.values())), None)

@@ -29,6 +29,7 @@ from aria_tiny_lab.tool.findings import Coverage, Finding, Gravity, doubt, logic
 from aria_tiny_lab.tool.report import Report, Row
 
 PLACE = "compiled graph"
+OTHER_BOUNDARY = "other boundary"  # the status of a block that is judged through the residual stream alone
 
 _UNEVEN = "the shapes change from step to step, or the output comes in parts"
 
@@ -109,7 +110,7 @@ class Judge:
     def _settle(self, stream: Evidence) -> None:
         for suspect, row in self._suspects:
             if _ends_at_another_boundary(suspect, stream):
-                row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
+                row |= {"status": OTHER_BOUNDARY, "error": stream.error, "floor": stream.floor}
             else:
                 self._confirm(suspect)
         self._suspects.clear()

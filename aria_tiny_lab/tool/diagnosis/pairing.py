@@ -20,6 +20,7 @@ from aria_tiny_lab.core.traces.sites import CALLED, Join, Role, Site, checked_na
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.tool.diagnosis import thresholds as t
 from aria_tiny_lab.tool.diagnosis.calls import Call, Part, calls_of_port, is_within, named_pairs, parts_of_reference
+from aria_tiny_lab.tool.diagnosis.computation import OTHER_BOUNDARY
 from aria_tiny_lab.tool.diagnosis.holders import Holders, matrix_of
 from aria_tiny_lab.tool.diagnosis.wording import listed
 from aria_tiny_lab.tool.findings import Coverage, doubt
@@ -143,7 +144,7 @@ class _Pairer:
                 columns = self.holders.columns(part.site.module, call.site.module, output.values.shape[-1])
                 if columns is not None:
                     found[part.site] = call.inputs[0], replace(output, values=output.values[:, columns])
-        if block.site.role == Role.ATTENTION and matrices and calls and len(calls) > 1:
+        if block.site.role == Role.ATTENTION and matrices and len(calls) > 1:
             # The last matrix is known by its place, whatever its weights. Its input is what the attention kernel gave.
             found.pop(matrices[-1].site, None)
             found[replace(matrices[-1].site, input_join=Join.CONCATENATE)] = calls[-1].inputs[0], calls[-1].outputs[0]
@@ -163,6 +164,8 @@ class Paired(NamedTuple):
             remarks.insert(0, f"In the port, {report.location} is {self.modules[report.location]}.")
         if len(self.trace.rows[LOGITS][0].tags) < self.trace.input_ids.numel():
             remarks.append("It returns the last position's logits alone, so its head was judged on those.")
+        if shifted := [row["place"] for row in report.rows if row["status"] == OTHER_BOUNDARY]:
+            remarks.append(f"Judged through the residual stream, since the port ends them elsewhere: {_some(shifted)}.")
         if self.not_held:
             remarks.append(f"No matrix of the port has the weights of {_some(self.not_held)}.")
         if not self.unpaired:
@@ -201,7 +204,8 @@ def pair(reference: Model, trace: Trace, names: Mapping[str, str] | None) -> Pai
         if part.site.role == Role.NORM:
             stream, output = _stream_and_output(call, pairer.width)
             rows[key._replace(part="in")] = [stream]
-        for site, (given, made) in pairer.inside(part).items() if part.site.role in _BLOCKS else ():
+        inside = pairer.inside(part) if part.site.role in _BLOCKS else {}
+        for site, (given, made) in inside.items():
             sites.append(site)
             rows |= {Key(site.label, 0, "in"): [given], Key(site.label, 0, "out0"): [made]}
         rows[key] = [output]

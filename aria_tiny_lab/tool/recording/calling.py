@@ -19,6 +19,7 @@ class Layout(StrEnum):
     BATCH = "on the whole batch"
     FLAT = "on one sequence at a time, with flat [tokens] ids"
     POSITIONS_BY_ROW = "on the whole batch, with [batch, tokens] positions"
+    NO_POSITIONS = "on the whole batch, with no positions"  # A port may take positions to mean that it has a cache.
 
 
 class Caller:
@@ -28,17 +29,22 @@ class Caller:
         names = [each.name for each in named]
         self.start = next(filter(_FIRST_POSITION.fullmatch, names), None)
         self.positions = None if self.start else next(filter(_POSITIONS.fullmatch, names), None)
+        self.positions_are_optional = any(each.name == self.positions and each.default is None for each in named)
         others = [each for each in named if each.name not in (self.start, self.positions)]
         self.ids = others[0].name if others and others[0] is not named[0] else None  # None if they come first
         if unknown := [each.name for each in others[1:] if each.default is each.empty]:
             raise LabError(f"record cannot supply {', '.join(unknown)} to {type(model).__name__}.forward. {WRAP_IT}")
 
-    @property
-    def layouts(self) -> list[Layout]:
+    def layouts(self, decodes: bool) -> list[Layout]:
         """In the order to try them. A batch comes first, since one sequence cannot show a leak between sequences."""
-        if self.positions == "position_ids":  # transformers' name, under which they are [batch, tokens]
-            return [Layout.POSITIONS_BY_ROW, Layout.BATCH, Layout.FLAT]
-        return list(Layout) if self.positions else [Layout.BATCH, Layout.FLAT]
+        layouts = [Layout.BATCH, Layout.FLAT]
+        if self.positions == "position_ids":  # Under transformers' name they are most likely [batch, tokens].
+            layouts.insert(0, Layout.POSITIONS_BY_ROW)
+        elif self.positions:
+            layouts.append(Layout.POSITIONS_BY_ROW)
+        if self.positions_are_optional and not decodes:
+            layouts.append(Layout.NO_POSITIONS)
+        return layouts
 
     def call(self, model: nn.Module, layout: Layout, ids: Tensor, start: int) -> object:
         """`ids` is [batch, tokens], and its first column is at the position `start`."""
@@ -46,7 +52,7 @@ class Caller:
         keywords: dict[str, object] = {}
         if self.start:
             keywords[self.start] = start
-        if self.positions:
+        if self.positions and layout != Layout.NO_POSITIONS:
             keywords[self.positions] = positions.repeat(len(ids), 1) if layout == Layout.POSITIONS_BY_ROW else positions
         ids = (ids[0] if layout == Layout.FLAT else ids).clone()
         return model(**{self.ids: ids}, **keywords) if self.ids else model(ids, **keywords)

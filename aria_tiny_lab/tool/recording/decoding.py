@@ -48,7 +48,8 @@ def _cache_argument(model: Model, output: Mapping[str, object]) -> dict[str, obj
 
 
 def is_transformers(model: object) -> bool:
-    return hasattr(model, "get_input_embeddings") and hasattr(getattr(model, "config", None), "get_text_config")
+    """It may be wrapped, as by peft. A port may borrow its config, so that does not tell the two apart."""
+    return hasattr(model, "get_input_embeddings") and hasattr(model, "can_generate")
 
 
 def _embedding(model: Model) -> Tensor:

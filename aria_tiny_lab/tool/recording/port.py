@@ -101,13 +101,14 @@ def _first_that_runs(
     caller, name, errors = Caller(model), type(model).__name__, {}
     if inputs.decode_steps and not (caller.positions or caller.start):
         raise LabError(f"{name}.forward takes no positions, so it cannot decode from a cache: decode_steps must be 0.")
-    for layout in caller.layouts:
+    layouts = caller.layouts(decodes=inputs.decode_steps > 0)
+    for layout in layouts:
         try:
             return layout, *_run(model, sites, layout, inputs, inputs.given)
         except Exception as error:  # A port's own code may raise anything at a shape that it does not expect.
             errors[layout] = error
     tried = " ".join(f"Called {layout}: {one_line(error)}." for layout, error in errors.items())
-    raise LabError(f"record could not run {name}. {tried} {WRAP_IT}") from errors[caller.layouts[0]]
+    raise LabError(f"record could not run {name}. {tried} {WRAP_IT}") from errors[layouts[0]]
 
 
 def record_port(model: nn.Module, inputs: Inputs, names: Mapping[str, str] | None) -> Trace:
