@@ -29,6 +29,7 @@ from aria_tiny_lab.tool.findings import Coverage, Finding, Gravity, doubt, logic
 from aria_tiny_lab.tool.report import Report, Row
 
 PLACE = "compiled graph"
+OTHER_BOUNDARY = "other boundary"  # the status of a block that is judged through the residual stream alone
 
 _UNEVEN = "the shapes change from step to step, or the output comes in parts"
 
@@ -109,7 +110,7 @@ class Judge:
     def _settle(self, stream: Evidence) -> None:
         for suspect, row in self._suspects:
             if _ends_at_another_boundary(suspect, stream):
-                row |= {"status": "other boundary", "error": stream.error, "floor": stream.floor}
+                row |= {"status": OTHER_BOUNDARY, "error": stream.error, "floor": stream.floor}
             else:
                 self._confirm(suspect)
         self._suspects.clear()
@@ -125,11 +126,12 @@ def _before_the_first_flip(evidence: Evidence) -> Tensor:
 def compiled_findings(replay: Replay) -> list[Finding]:
     """The eager run was judged module by module. Its distance from an exact run, end to end, is the graph's floor."""
     trace = replay.trace
-    compiled, eager = trace.attachments.get(COMPILED_LOGITS), trace.as_batch(LOGITS)[0]
+    compiled, (eager, present) = trace.attachments.get(COMPILED_LOGITS), trace.as_batch(LOGITS)
     if compiled is None or torch.equal(compiled, eager):
         return []
     exact = replay.unforced_logits().cpu()
-    evidence = Evidence(Point(LOGITS, PLACE, "logits", exact, compiled, is_logits=True), eager, trace.attention_mask)
+    point = Point(LOGITS, PLACE, "logits", exact, compiled, present, is_logits=True)
+    evidence = Evidence(point, eager, trace.attention_mask)
     if evidence.status == NOISE:
         return []
     sizes = f"off by {percent(evidence.error)} when compiled, and by {percent(evidence.floor)} in eager mode"
