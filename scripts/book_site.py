@@ -9,16 +9,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from colab import colab_link, write_with_repository
 from docutils import nodes
+from search_index import build_index
 
 NOT_RUN = "ARIA_LAB_NOT_RUN"  # the chapters that a partial build shows without results
 GET_THE_CODE = "<!-- get the code -->"  # in a page; JupyterLab, whose reader has the code, shows nothing there
 _FIGURE = re.compile(r"<!-- figure: (\w+) from (\w+) -->")  # the name that a chapter gave to `show`, and the chapter
-_NOT_SEARCHED = (
-    ".headerlink, .lab-neighbours, .lab-slider label, .lab-directory label, .math",  # furniture
-    "details, .lab-choices",  # folded code, and answers
-    ".lab-directory pre, .cell_output .highlight-sh",  # the survey repeats one command eighty times
-)
 
 
 def heading_anchor(title: str) -> str:
@@ -97,25 +94,26 @@ def _say_if_not_run(app: Any, page: nodes.document) -> None:
         page.next_node(nodes.section).insert(1, nodes.note("", nodes.paragraph(text=text)))
 
 
-def _run_module(root: Path, *command: object) -> None:
-    done = subprocess.run([sys.executable, "-m", *map(str, command)], cwd=root, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
+def _offer_colab(app: Any, page: nodes.document, name: str) -> None:
+    folder, _, chapter = name.partition("/")
+    link = colab_link(repository(Path(app.srcdir)), chapter)
+    if folder == "notebooks" and link:
+        reference = nodes.reference(text="Open in Colab", refuri=link)
+        page.next_node(nodes.section).insert(1, nodes.paragraph("", "", reference, classes=["lab-colab"]))
 
 
-def _add_archive_and_index(app: Any, error: Exception | None) -> None:
+def _add_downloads_and_index(app: Any, error: Exception | None) -> None:
     if error or app.builder.name != "html":
         return
-    _run_module(app.srcdir, "hatchling", "build", "--target", "sdist", "--directory", app.outdir)
-    _run_module(
-        app.srcdir,
-        "pagefind",
-        f"--site={app.outdir}",
-        "--glob={book,notebooks}/*.html",
-        "--root-selector=article.bd-article",
-        f"--exclude-selectors={', '.join(_NOT_SEARCHED)}",
-        "--include-characters=-_",  # so that the flag --tiny is not the word in tiny-aria
-    )
+    root, site = Path(app.srcdir), Path(app.outdir)
+    for offered in (site / "_sources" / "notebooks").glob("*.ipynb"):
+        if (source := root / "notebooks" / offered.name).exists():
+            write_with_repository(source, offered, repository(root))
+    archive = [sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory", str(site)]
+    done = subprocess.run(archive, cwd=root, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"hatchling failed:\n{done.stdout}{done.stderr}")
+    build_index(site)
 
 
 def setup(app: Any) -> dict[str, bool]:
@@ -124,5 +122,6 @@ def setup(app: Any) -> dict[str, bool]:
     app.connect("doctree-read", _say_if_not_run)
     app.connect("source-read", _fill_in)
     app.connect("env-get-outdated", _prose_pages)
-    app.connect("build-finished", _add_archive_and_index)
+    app.connect("doctree-resolved", _offer_colab)
+    app.connect("build-finished", _add_downloads_and_index)
     return {"parallel_read_safe": True}

@@ -45,3 +45,26 @@ jobs:
     steps:
       - id: deployment
         uses: actions/deploy-pages@v5
+
+  # Colab opens notebooks only from GitHub, so the ones that the site offers are also kept on a branch.
+  colab:
+    if: github.ref == 'refs/heads/main' && github.event_name != 'pull_request'
+    needs: build
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v7
+        with:
+          name: github-pages
+      - name: Push the notebooks to the branch colab
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          tar -xf artifact.tar ./_sources/notebooks
+          cd _sources/notebooks
+          git init --quiet --initial-branch colab
+          git add .
+          git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com commit --quiet -m "Notebooks of $GITHUB_SHA"
+          gh auth setup-git
+          git push --force "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" colab

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from aria_tiny_lab.core.workload import LATER as LATER, Workload as Workload
     from aria_tiny_lab.course.bench import Bench as Bench, history_rows as history_rows, verdict_rows as verdict_rows
     from aria_tiny_lab.course.dated import Dated as Dated, silent_fixes as silent_fixes
+    from aria_tiny_lab.course.directory import run_directory as run_directory
     from aria_tiny_lab.course.exercises import check as check
     from aria_tiny_lab.course.faults.benchmark import run_cases as run_cases, scores as scores
     from aria_tiny_lab.course.faults.local import rope_pairs as rope_pairs, skip_renormalisation as skip_renormalisation
@@ -82,7 +83,6 @@ if TYPE_CHECKING:
         finding_heading as finding_heading,
         origin_of as origin_of,
         reason_table as reason_table,
-        run_directory as run_directory,
         workload_table as workload_table,
     )
     from aria_tiny_lab.course.survey_sample import matrix as matrix, survey as survey

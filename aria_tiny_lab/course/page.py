@@ -14,6 +14,7 @@ import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from itertools import starmap, zip_longest
 from pathlib import Path
 from types import TracebackType
@@ -39,6 +40,7 @@ _TABLE_STYLE = """<style>
 </style>"""
 
 STRICT = "ARIA_LAB_STRICT"
+ANCHORS = "anchors"  # in a table's `attrs`: for the text of a row's first cell, the name by which links reach that row
 
 
 # The hub's bars and its advice would stay in the page.
@@ -111,9 +113,11 @@ def _table_cell(column: object, text: str) -> str:
     return f"<td {label}>{words}</td>"
 
 
-def _table_row(texts: pd.Series, highlighted: bool) -> str:
-    opening = '<tr class="lab-highlight">' if highlighted else "<tr>"
-    return opening + " ".join(starmap(_table_cell, texts.items())) + "</tr>"
+def _table_row(texts: pd.Series, highlighted: bool, anchors: dict[str, str]) -> str:
+    attributes = ' class="lab-highlight"' if highlighted else ""
+    if anchor := anchors.get(texts.iloc[0]):
+        attributes += f' id="{html.escape(anchor)}"'
+    return f"<tr{attributes}>" + " ".join(starmap(_table_cell, texts.items())) + "</tr>"
 
 
 def _is_wordy(cells: pd.DataFrame) -> bool:
@@ -128,13 +132,14 @@ def table(
 
     A named index is shown. `highlight` says of each row whether it should stand out.
     """
+    anchors = frame.attrs.get(ANCHORS, {})
     frame = frame.reset_index(drop=not any(frame.index.names)).rename_axis(columns=None)
     cells = frame.astype(object).map(_cell)
     for column, pattern in (formats or {}).items():
         cells[column] = [pattern.format(value) if _cell(value) else "" for value in frame[column]]
     head = " ".join(f"<th>{html.escape(str(name))}</th>" for name in cells.columns)
     rows = [row for _, row in cells.iterrows()]
-    body = "\n".join(starmap(_table_row, zip_longest(rows, highlight)))
+    body = "\n".join(_table_row(row, marked, anchors) for row, marked in zip_longest(rows, highlight))
     kind = "dataframe lab-wordy" if _is_wordy(cells) else "dataframe"
     grid = f'<table class="{kind}"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
     # The two "ignore" classes keep dollars in a model's text from being typeset.
@@ -209,7 +214,28 @@ def _explain(shell: Any, kind: type, error: Exception, frames: TracebackType, **
     note(f"This cell stopped{where}, with {one_line(error).rstrip('.')}. {advice} For more, run %tb in a new cell.")
 
 
+@dataclass
+class _Interruptions:
+    """An interrupted cell leaves its results unset, or at their old values, and the next cell would use those."""
+
+    unfinished: str | None = None  # the code of the last cell that ran, if it was interrupted
+
+    def before_cell(self, cell: Any) -> None:
+        if self.unfinished not in (None, cell.raw_cell):
+            note("The last cell that you ran was interrupted, and did not finish. Run it again if this one needs it.")
+
+    def after_cell(self, result: Any) -> None:
+        interrupted = isinstance(result.error_in_exec, KeyboardInterrupt)
+        self.unfinished = result.info.raw_cell if interrupted else None
+
+
+_interruptions = _Interruptions()
+
+
 def explain_errors() -> None:
     """In a learner's kernel, a cell that fails says why in a sentence. It still stops Run All."""
     if not _is_strict():
-        get_ipython().set_custom_exc((Exception,), _explain)
+        shell = get_ipython()
+        shell.set_custom_exc((Exception,), _explain)
+        shell.events.register("pre_run_cell", _interruptions.before_cell)
+        shell.events.register("post_run_cell", _interruptions.after_cell)

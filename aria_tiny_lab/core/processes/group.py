@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aria_tiny_lab.core.processes import small_sums
 from aria_tiny_lab.core.processes.capacity import share_cores
 from aria_tiny_lab.core.processes.rendezvous import Log, Rendezvous
 
@@ -32,7 +33,7 @@ class Group:
         if self.size > 1:
             self.log.add("all_reduce", module, x.numel())
             x = x.clone(memory_format=torch.contiguous_format)
-            dist.all_reduce(x)
+            small_sums.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor, module: str) -> Tensor:

@@ -76,5 +76,9 @@ class Results:
 
 
 def recorded_run(name: str) -> Results:
-    """A full survey that ships with the book: "single", or "all" for every workload."""
+    """A survey that ships with the book.
+
+    "single" and "all" cover a later release, with one workload and with every one. "book" covers the stored configs in
+    the book's own release, at TP=2.
+    """
     return Results.read(DATA / "survey" / "runs" / f"{name}.json")
