@@ -36,6 +36,9 @@ class Case:
     config: Fields = field(default_factory=dict)  # changes to the model's config
     claims: Fields = field(default_factory=dict)  # changes to config.json once the weights are saved
     adapter: Fields = field(default_factory=dict)  # settings of a LoRA adapter, where the fault needs certain ones
+    # A fault after the logits needs a request, and a model with a tokenizer that answers it with certain tokens.
+    request: Fields = field(default_factory=dict)
+    says: list[str] = field(default_factory=list)
 
     @property
     def is_in_wheels(self) -> bool:
@@ -52,6 +55,7 @@ class Case:
     def digest(self, side: str) -> str:
         """Of all that decides a side's result, so that a result goes stale when its case changes."""
         inputs = [vars(getattr(self, side)), self.check, self.model_config, self.claims, self.adapter]
+        inputs += [self.request, self.says] if self.request else []
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
 
 

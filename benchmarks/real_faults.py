@@ -7,6 +7,7 @@ one import of it. A patched copy holds the edits of one case only, so that no ca
 import argparse
 import datetime
 import json
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -25,6 +26,9 @@ from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.tiny.tiny import random_model
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+from talking import write_model
+
 _ADAPTER_RANK = 8
 
 Run = tuple[Case, str]  # with one of SIDES
@@ -34,6 +38,8 @@ Run = tuple[Case, str]  # with one of SIDES
 def _options(case: Case, scratch: Path) -> Settings:
     """`tiny` makes the weights, unless the fault lies in how a file or an adapter goes with them."""
     folder = scratch / case.name
+    if case.request:
+        return Settings(write_model(folder, case.says), requests=[case.request], **case.check)
     folder.mkdir()
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.model_config))

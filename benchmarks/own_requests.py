@@ -1,0 +1,57 @@
+"""Sound requests with random settings in real vLLM, which must all be clean, and what `--request` adds to a check."""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+from measure import measure
+
+from aria_tiny_lab import compare
+from aria_tiny_lab.core.models.checkpoint import resolve
+from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.vllm_engine.engine import VllmEngine
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+import talking
+
+REQUESTS, CONTEXT, PAIRS = 200, 256, 2
+CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0.7, "max_tokens": 16}
+
+
+def false_alarms(scratch: Path) -> None:
+    """Each request is judged by itself, and then all together, where their draws are pooled."""
+    model, file = talking.write_model(scratch / "model"), scratch / "requests.jsonl"
+    lines = [json.dumps(talking.random_request(seed)) for seed in range(REQUESTS)]
+    verdicts, outcomes = Counter(), Counter()
+    with VllmEngine() as engine, engine.serve(resolve(model), 1, torch.float32, CONTEXT) as server:
+        for line in lines:
+            file.write_text(line)
+            report = compare(model, server.url, request=file)
+            verdicts[str(report.verdict)] += 1
+            outcomes.update(report.stages.items())
+            if report.verdict != "rounding noise":
+                print(line, report, sep="\n")
+        file.write_text("\n".join(lines))
+        together = compare(model, server.url, request=file)
+    print(f"{REQUESTS} sound requests: {dict(verdicts)}; all together: {together.verdict}")
+    for (stage, outcome), count in outcomes.items():
+        print(f"  {stage}: {outcome} in {count}")
+
+
+def cost(scratch: Path) -> None:
+    (scratch / "chat.json").write_text(json.dumps(CHAT))
+    check = "-m", "aria_tiny_lab", "check", DONOR, "--tiny"
+    for _ in range(PAIRS):
+        single = measure(*check, "--workload", "single").seconds
+        request = measure(*check, "--request", scratch / "chat.json").seconds
+        print(f"--workload single: {single:.1f} s; --request: {request:.1f} s; ratio {request / single:.2f}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (false_alarms, cost):
+            if part.__name__ in (sys.argv[1:] or [part.__name__]):
+                part(Path(folder))
