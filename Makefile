@@ -15,6 +15,7 @@ book: setup
 	"$(RUN)" scripts/build_book.py $(addprefix --jobs=,$(call given,JOBS)) $(CHAPTERS)
 
 test: setup
+	@echo "All the tests take about 35 minutes on two cores, or 20 with ARGS='-n 2 --dist loadfile'."
 	"$(RUN)" -m pytest $(ARGS)
 
 lab: setup

@@ -40,6 +40,8 @@ parts:
     chapters:
       - file: book/field_guide
       - file: book/checking
+      - file: book/requests
+      - file: book/own_model
       - file: book/quantisation
       - file: book/glossary
       - file: book/teaching

@@ -84,6 +84,13 @@ def read(number):
     return nbformat.read(NOTEBOOKS[number - 1], 4)
 
 
+def markdown(path):
+    if path.suffix == ".md":
+        return path.read_text()
+    cells = read(NOTEBOOKS.index(path) + 1).cells
+    return "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
+
+
 def is_folded(cell):
     return "hide-input" in cell.metadata.get("tags", ())
 

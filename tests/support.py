@@ -175,6 +175,15 @@ class Unruly:
         return self.group.all_reduce(torch.ones(5), "disputed").tolist()
 
 
+class Summer:
+    def __init__(self, rank, rendezvous):
+        self.group = Group(rank, rendezvous)
+
+    def sum(self, length, dtype):
+        own = torch.arange(length).remainder(7).add(self.group.rank).to(dtype)
+        return self.group.all_reduce(own, "sum").tolist()
+
+
 def mask_padded_patches(model):
     """The fix for Aria's vision tower in vLLM."""
     model.vision_tower.apply_encoder_attention_mask = True

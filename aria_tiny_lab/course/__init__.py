@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from aria_tiny_lab.core.workload import LATER as LATER, Workload as Workload
     from aria_tiny_lab.course.bench import Bench as Bench, history_rows as history_rows, verdict_rows as verdict_rows
     from aria_tiny_lab.course.dated import Dated as Dated, silent_fixes as silent_fixes
-    from aria_tiny_lab.course.directory import run_directory as run_directory
     from aria_tiny_lab.course.exercises import check as check
     from aria_tiny_lab.course.faults.benchmark import run_cases as run_cases, scores as scores
     from aria_tiny_lab.course.faults.local import rope_pairs as rope_pairs, skip_renormalisation as skip_renormalisation
@@ -55,6 +54,7 @@ if TYPE_CHECKING:
         llama_server as llama_server,
         smollm2_gguf as smollm2_gguf,
     )
+    from aria_tiny_lab.course.look_up import run_directory as run_directory
     from aria_tiny_lab.course.mystery import (
         Mystery as Mystery,
         cases_in_vllm as cases_in_vllm,

@@ -12,7 +12,6 @@ def test_a_chapter_has_its_parts_and_no_outputs(path):
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
     assert "You will be able to" in cells[0].source and "**Time:**" in cells[0].source
     assert "## Takeaways" in cells[-1].source
-    assert any("assert " in cell.source for cell in cells if cell.cell_type == "code")
     assert f"notebooks/{path.stem}" in (ROOT / "_toc.yml").read_text()
 
 

@@ -6,19 +6,13 @@ from importlib import metadata
 import book_site
 import playing
 import pytest
+from playing import markdown
 from support import ROOT
 
 from aria_tiny_lab.core.versions import version_of
 from aria_tiny_lab.vllm_engine.engine import TESTED
 
 PROSE = sorted(ROOT.glob("book/*.md"))
-
-
-def markdown(path):
-    if path.suffix == ".md":
-        return path.read_text()
-    cells = playing.read(playing.NOTEBOOKS.index(path) + 1).cells
-    return "\n\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
 
 
 def test_the_contents_page_lists_every_page():

@@ -124,3 +124,12 @@ def test_a_cell_that_fails_in_a_live_kernel_says_why_in_a_sentence():
         ended, text = run("tp = 0\ntorch.ones(4).chunk(tp)")
         assert not ended and text.startswith("This cell stopped at “torch.ones(4).chunk(tp)”, with RuntimeError: chunk")
         assert "Traceback" not in text and "Traceback" in run("%tb")[1]
+
+
+def test_the_cell_after_an_interrupted_one_says_so_once():
+    with playing.kernel(strict=False) as run:
+        for _ in range(2):  # a learner may run the set-up again
+            run("from aria_tiny_lab.course import explain_errors; explain_errors()")
+        run("import signal, time; signal.raise_signal(signal.SIGINT); time.sleep(60)")
+        assert run("1 + 1")[1].count("did not finish") == 1
+        assert "did not finish" not in run("2 + 2")[1]

@@ -4,10 +4,12 @@ import threading
 
 import pytest
 import support
+import torch
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.core.processes.capacity import share_cores
 from aria_tiny_lab.core.processes.ranks import Host
+from aria_tiny_lab.core.processes.small_sums import SMALL
 
 pytestmark = pytest.mark.usefixtures("nothing_left")
 
@@ -54,3 +56,10 @@ def test_a_rank_takes_no_more_threads_than_its_caller_was_allowed(monkeypatch, a
     monkeypatch.setenv("OMP_NUM_THREADS", allowed)
     with Host(["support"]) as host, host.ranks(1, support.Threads) as ranks:
         assert ranks.call("count") == [1 if allowed == "1" else share_cores(1)]
+
+
+def test_every_rank_gets_the_sum_whether_it_goes_round_the_ring_or_not():
+    with Host(["support"]) as host, host.ranks(3, support.Summer) as ranks:
+        for length in (1, SMALL, SMALL + 1):
+            for dtype in (torch.float32, torch.bfloat16):
+                assert ranks.call("sum", length, dtype) == [[3 * (at % 7) + 3 for at in range(length)]] * 3

@@ -38,7 +38,7 @@ def base():
 def page(browser, base):
     """A phone's screen. Any error, failed load or request to another host fails the test."""
     problems = []
-    with browser.new_page(viewport={"width": 400, "height": 800}) as tab:
+    with browser.new_page(viewport={"width": 390, "height": 800}) as tab:
         tab.on("pageerror", lambda error: problems.append(str(error)))
         tab.on("console", lambda message: message.type == "error" and problems.append((message.text, message.location)))
         tab.on("response", lambda response: response.status >= 400 and problems.append(response.url))
@@ -52,7 +52,7 @@ def page(browser, base):
 @pytest.mark.parametrize("name", [*PAGES, "genindex.html", "search.html"])
 def test_a_page_is_whole(page, base, name):
     page.goto(base + name)
-    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
     assert page.evaluate("[...document.images].filter(i => !i.naturalWidth || !i.alt.trim()).map(i => i.src)") == []
     assert page.locator(".math").count() == page.locator(".math:has(.katex)").count()
     assert page.locator('.katex-error, .katex [style*="cc0000"], .katex [style*="204, 0, 0"]').count() == 0
@@ -66,7 +66,7 @@ def test_a_page_is_whole(page, base, name):
     assert page.locator(".stderr, .traceback").count() == 0
     assert not re.search(f"{REMNANTS}|{re.escape(str(Path.home()))}/", outputs)
     for caption in page.locator(".cell_output figcaption").all_text_contents():
-        assert re.search("(?i)measured|emulated|published|diagram", caption)
+        assert re.search("(?i)measured|interpreted|emulated|published|diagram", caption)
         assert not re.match(r"(Measured|Emulated)\b(?!:)|Brackets", caption), "it should first say what it shows"
     assert not re.search(r"(?<![\d.])1 nats|logits is|\b0\.0+%\.|no longer holds that", outputs)
     assert [
@@ -168,6 +168,10 @@ def search(page, base, words):
         ("DeepSeek-V3", "Is Aria the only one?", 1),
         ("gibberish", "Field guide", 2),
         ("onboarding", "Teaching plan", 2),
+        ("quantized", "Quantised models", 2),
+        ("4-bit", "four bits", 3),
+        ("concurrent requests", "The request before yours", 3),
+        ("one-line fix", "The catch", 3),
         ("philox", "Which kernel made this table", 1),
     ],
 )
@@ -175,6 +179,13 @@ def test_search_finds_a_flag_a_model_and_a_symptom(page, base, words, title, wit
     titles, text = search(page, base, words)
     assert any(title in found for found in titles[:within]), titles
     assert not re.search(r"Show the code|Hide the code|Previous:|Skip to|\S#", text)  # a heading ends in its anchor
+
+
+def test_search_leads_to_a_section_and_to_a_models_own_row(page, base):
+    for words, target in (("Zaya", "16_survey.html#model-zaya"), ("--engine-arg", "commands.html#aria-lab-sweep")):
+        search(page, base, words)
+        links = page.locator(".pagefind-ui__result-nested a").evaluate_all("links => links.map(link => link.href)")
+        assert any(link.endswith(target) for link in links), links
 
 
 def test_search_keeps_the_mysteries_answers(page, base):
@@ -191,7 +202,7 @@ def test_a_search_control_is_in_view_far_down_the_book_and_leads_to_results(page
     page.locator("#pst-search-dialog input").fill("philox")
     page.keyboard.press("Enter")
     page.locator(".pagefind-ui__result-link").first.click()
-    page.wait_for_url(f"{base}notebooks/09_which_kernel.html")
+    page.wait_for_url(f"{base}notebooks/09_which_kernel.html*")
 
 
 def test_opened_as_a_file_search_says_how_to_serve_the_book(browser):
@@ -208,12 +219,68 @@ def test_the_survey_is_filtered_by_a_familiar_name_and_links_to_its_finding(page
     page.locator(".lab-directory input").fill("qwen3 moe")
     assert rows.count() == 1 and page.locator(".lab-directory output").inner_text().startswith("1 of")
     name, verdict = rows.locator("td").all_inner_texts()[:2]
-    assert (name, verdict) == ("Qwen3-MoE", "logic bug")
+    assert (name, verdict) == ("Qwen3-MoE", "logic bug in vLLM 0.36.0")
     rows.locator("button.copybtn").click()
     copied = page.evaluate("navigator.clipboard.readText()")
-    assert copied == "aria-lab survey qwen3_moe --vllm 0.36.0 --workload single"
+    assert copied == "aria-lab survey qwen3_moe --vllm 0.36.0 --tp 1 --workload single"
     rows.locator("a").click()
     assert page.locator(":target").inner_text().startswith("Biases in the checkpoint are dropped")
+
+
+@pytest.mark.parametrize(
+    ("typed", "architecture", "at_most"),
+    [
+        ("Llama 3", "llama", 1),
+        ("LlamaForCausalLM", "llama", 2),
+        ("Qwen/Qwen3-8B", "qwen3", 12),
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", "llama", 1),
+        ("mistralai/Mixtral-8x7B-v0.1", "mixtral", 1),
+        ("Qwen/Qwen2.5-7B-Instruct", "qwen2", 4),
+        ("google/gemma-3-27b-it", "gemma3_text", 4),
+        ("PaliGemmaForConditionalGeneration", "paligemma", 1),
+    ],
+)
+def test_the_filter_knows_the_names_that_people_type(page, base, typed, architecture, at_most):
+    page.goto(f"{base}notebooks/16_survey.html")
+    page.locator(".lab-directory input").fill(typed)
+    assert page.locator(f"#model-{architecture}").is_visible()
+    assert page.locator(".lab-directory tbody tr:visible").count() <= at_most
+
+
+def test_a_link_in_the_look_up_table_lands_on_its_own_row(page, base):
+    page.goto(f"{base}notebooks/16_survey.html")
+    page.locator("#model-zaya a").click()
+    assert "zaya" in page.locator("tr:target").inner_text()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_no_column_of_a_table_is_off_a_phones_screen(page, base, name):
+    page.goto(base + name)
+    page.evaluate("document.fonts.ready")
+    cells = page.locator("article td:visible")
+    assert (
+        cells.evaluate_all("all => all.filter(c => c.getBoundingClientRect().right > 390).map(c => c.innerText)") == []
+    )
+
+
+def test_a_wrapped_command_is_indented_and_is_copied_as_it_was_written(page, base):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(f"{base}book/requests.html")
+    listing = page.locator(".highlight-sh").first
+    starts = listing.locator(".lab-line").first.evaluate(
+        "line => { const text = new Range(); text.selectNodeContents(line);"
+        " return [...text.getClientRects()].filter(box => box.width).map(box => [box.top, box.left]) }"
+    )
+    assert min(left for top, left in starts if top > starts[0][0] + 5) > starts[0][1] + 10
+    listing.locator("button.copybtn").click()
+    assert page.evaluate("navigator.clipboard.readText()") + "\n```" in (ROOT / "book/requests.md").read_text()
+
+
+def test_a_diffs_removed_lines_have_the_texts_own_colour_in_the_dark(page, base):
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{base}notebooks/21_bisect.html")
+    colour = "element => getComputedStyle(element).color"
+    assert page.locator(".gd").first.evaluate(colour) == page.locator("article p").first.evaluate(colour)
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if name.startswith("notebooks/")])
@@ -257,7 +324,7 @@ def test_the_extra_all_reduce_is_highlighted_in_each_log(page, base):
 
 def test_the_landing_page_offers_the_source_and_both_routes(page, base):
     page.goto(f"{base}book/index.html")
-    assert re.search(r"(?s)13\..*On a laptop.*On a ROCm box", page.locator("article").inner_text())
+    assert re.search(r"(?s)reconstruct.*On a laptop.*On a ROCm box", page.locator("article").inner_text())
     with page.expect_download() as download:
         page.get_by_role("link", name="the source archive").click()
     with tarfile.open(download.value.path()) as archive:
@@ -270,4 +337,5 @@ def test_the_landing_page_offers_the_source_and_both_routes(page, base):
 def test_a_chapter_downloads_as_its_notebook(name):
     source = name.replace(".html", ".ipynb")
     assert f'href="../_sources/{source}"' in (SITE / name).read_text()
-    assert nbformat.read(SITE / "_sources" / source, 4) == nbformat.read(ROOT / source, 4)
+    offered, own = (nbformat.read(folder / source, 4).cells for folder in (SITE / "_sources", ROOT))
+    assert offered[0] == own[0] and offered[2:] == own[2:]  # the second has the repository's address

@@ -5,7 +5,7 @@ import pytest
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import resolve
-from aria_tiny_lab.course.directory import NAMES
+from aria_tiny_lab.course.look_up import NAMES
 from aria_tiny_lab.course.survey_sample import matrix, survey
 from aria_tiny_lab.tool.check.run import engine_for
 from aria_tiny_lab.tool.check.settings import Settings

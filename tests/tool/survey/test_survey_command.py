@@ -104,7 +104,7 @@ class TestCommand:
         status, found, _ = survey(checks, "--timeout", 2)
         assert status == 3
         assert [row["verdict"] for row in found["rows"]] == ["inconclusive", "inconclusive", "rounding noise"]
-        assert [row["reason"] for row in found["rows"]] == ["KeyError: 'w'", "It did not finish in 2 s.", None]
+        assert [row["reason"] for row in found["rows"]] == ["KeyError: 'w'", "It did not finish in 2 s", None]
 
     def test_it_goes_on_after_an_interruption_and_then_starts_afresh(self, survey):
         assert survey({"opt": report, "llama": raising(KeyboardInterrupt())})[0] == 130
