@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from aria_tiny_lab.tool.diagnose import diagnose as diagnose
     from aria_tiny_lab.tool.findings import Verdict as Verdict
     from aria_tiny_lab.tool.logprobs.judge import assert_logprobs_agree as assert_logprobs_agree
+    from aria_tiny_lab.tool.logprobs.sampled import assert_sampled_logprobs_agree as assert_sampled_logprobs_agree
     from aria_tiny_lab.tool.recording.recorder import record as record
     from aria_tiny_lab.tool.report import Report as Report
 else:

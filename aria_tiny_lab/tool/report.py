@@ -30,6 +30,16 @@ _BY_KIND = {
     "ranks disagree": "look for a missing or misplaced all-reduce in that module.",
     "decoding": "look at what that module writes to its cache and reads from it, and at the positions that it uses.",
 }
+_BY_PATTERN = {  # in the logprobs of sampled tokens
+    "temperature": "divide the logits by the same temperature on both sides, once, before the softmax.",
+    "scale": "divide the logits by the temperature before the softmax, and take natural logarithms on both sides.",
+    "processed": "have the engine return raw logprobs, or apply the same sampling settings in the trainer.",
+    "shift": "check the slicing on both sides. The logits at one position score the token at the next.",
+    "other tokens": "compare the two sides' token ids. The logits at one position score the token at the next.",
+    "offset": "look at what each softmax sums over, such as a padded vocabulary or one rank's part of it.",
+    "growth": "compare the two sides' position ids, RoPE settings, attention windows and cache dtypes.",
+    "sequence": "score that sequence alone. If it then agrees, look at padding, packing and the cache.",
+}
 
 Row = dict[str, Any]  # one comparison: at least its place, what, error, floor and status
 _NO_CAUSE = "no rounding gives this error, and no known kind of mistake fits it."
@@ -39,6 +49,8 @@ def next_step(fault: Finding, has_modules: bool) -> str:
     """`has_modules` says that the model was compared module by module, and not by its outputs alone."""
     if step := _BY_PLACE.get(fault.place or ""):
         return step
+    if not has_modules and fault.kind in _BY_PATTERN:
+        return _BY_PATTERN[fault.kind]
     if not has_modules:
         return "run `aria-lab check` or `diagnose` on this model, since outputs alone cannot say which module is wrong."
     if step := _BY_KIND.get(fault.kind or ""):

@@ -79,8 +79,8 @@ def which_are_logprobs(reference: np.ndarray, candidate: np.ndarray) -> list[boo
         return [side.are_logprobs or side.could_be_sampled for side in sides]
     raise LabError(
         f"The last axis of {list(reference.shape)} seems to be tokens, and not a vocabulary: no value is above 0, "
-        "and the rows' probabilities do not add up to 1. The logprobs of the sampled tokens alone cannot be judged "
-        "here. Give the logits, or the logprobs of the whole vocabulary, as [..., vocabulary]."
+        "and the rows' probabilities do not add up to 1. For the logprobs of the sampled tokens alone, use "
+        "assert_sampled_logprobs_agree. Here, give the logits or the logprobs as [..., vocabulary]."
     )
 
 
