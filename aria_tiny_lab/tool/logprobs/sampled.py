@@ -26,6 +26,7 @@ ENOUGH_TOKENS = 40
 _RULED_OUT = -1000  # servers write -9999 for minus infinity, and models write their dtype's lowest number
 _ABOVE_ZERO = 0.125  # one step of bfloat16 logits, by which a logit minus a rounded total may exceed 0
 _MOST_ROWS = 256
+_UNNAMED = ("size", "lean", "single tokens", "odds")
 _SETTLE = (
     "To settle it, score the same tokens on both sides in float32, with unquantised weights, and pass "
     'dtype="float32". Rounding then shrinks a thousandfold, and a fault stays.'
@@ -59,6 +60,7 @@ def _unnamed(gaps: Gaps, excess: Excess) -> Finding:
     sentences = {
         "size": f"{share} are off by {nats(size)} on average, which is more than we have seen from {gaps.dtype}.",
         "lean": f"at {share} the gap leans one way, by {nats(gaps.gap[chosen].mean())}. Rounding favours neither side.",
+        "odds": f"the odds of {share} move further than those of the other sequences.",
         "single tokens": f"{share} are far off, by up to {nats(gaps.size.max())}.",
     }
     if excess.is_fault:
@@ -96,7 +98,7 @@ def _beyond_rounding(gaps: Gaps) -> Iterator[Finding]:
 def _too_few_tokens(gaps: Gaps) -> Iterator[Finding]:
     if gaps.size.max() <= MEAN_GAP["float32"] and np.any(gaps.level < UNCERTAIN):
         return
-    if np.sum(gaps.is_original & (gaps.level < UNCERTAIN)) < ENOUGH_TOKENS:
+    if len(np.unique(gaps.level[gaps.level < UNCERTAIN])) < ENOUGH_TOKENS:  # copies and padding count once
         sentence = (
             "Too few tokens were compared. A fault hardly moves a token that is almost certain, "
             f"so give {ENOUGH_TOKENS} or more whose probability is under 80%."
@@ -153,7 +155,8 @@ def compare_sampled_logprobs(
         f"{nats(gaps.size.mean())}, and the largest {nats(gaps.size.max())}."
     )
     if gaps.excesses:
-        findings = [*_beyond_rounding(gaps), *findings]
+        # A pattern can explain an impossible value, and an impossible value can explain a gap that has no pattern.
+        findings = sorted([*_beyond_rounding(gaps), *findings], key=lambda finding: finding.kind in _UNNAMED)
     else:
         findings += [*_too_few_tokens(gaps), *(_wider_dtype(gaps) if dtype is None else ())]
     report = Report(findings, coverage, [measured])

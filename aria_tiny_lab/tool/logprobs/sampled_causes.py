@@ -136,6 +136,7 @@ def _direction(sides: np.ndarray, least_deviations: float = CLEAR) -> int:
     return int(np.sign(sides.sum())) if abs(sides.sum()) > needed else 0
 
 
+@np.errstate(all="ignore")  # a side that is constant gives no ratio
 def _temperature_ratio(colder: np.ndarray, warmer: np.ndarray) -> float:
     """The gain is a multiple of logprob + entropy. On the side that drew the tokens, that is unrelated to entropy."""
     gain = colder - warmer

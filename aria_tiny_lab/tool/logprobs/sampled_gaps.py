@@ -3,7 +3,8 @@
 Rounding gives gaps that are small, and that fall as often on one side as on the other. So the tokens are grouped in
 several ways, and each group is held to both. This finds a fault whether or not `sampled_causes.py` has a name for it.
 
-A *gap* is the candidate's logprob minus the reference's. The figures below are from `benchmarks/sampled.py`.
+A *gap* is the candidate's logprob minus the reference's. The figures below were measured on SmolLM2-135M and
+Granite 3.1 1B-A400M, with rollouts like those of `benchmarks/sampled.py`.
 """
 
 import math
@@ -20,12 +21,15 @@ from aria_tiny_lab.tool.logprobs.thresholds import FLOAT32_STEP, IMPOSSIBLE, UNL
 UNCERTAIN = -0.2
 # The mean gap of uncertain tokens that rounding may give, in nats. SmolLM2 gives 0.046, 0.005 and 0.000003.
 MEAN_GAP = {"bfloat16": 0.075, "float16": 0.01, "float32": FLOAT32_STEP}
-# Routers raise that limit by this factor in 16 bits, since rounding can change a token's experts. Granite gives 0.061.
+# Routers raise that limit by this factor in 16 bits, since rounding can change a token's experts. Granite gives 0.062.
 WITH_ROUTERS = 1.3
 # Any group may hold one such flip besides, of this many nats. One of Granite's tokens in a thousand moves further.
 ONE_FLIP = 0.5
 # A part of a run may have this many times the whole run's mean gap. SmolLM2's worst sequence has 2.0.
 UNEVEN = 2.5
+# A sequence's log-odds may move this many times as far as those of the others, besides chance. With routers
+# there is no such limit, since one sound sequence of Granite's moves four times as far.
+ODDS_OF_OTHERS = 3
 # A mean gap is a fault at this many limits. Below that, a deeper model or a quantised engine might give it.
 FAR_BEYOND = 4
 # One token's gap, in limits: inconclusive above the first, and a fault above the second. SmolLM2 reaches 13.3.
@@ -35,7 +39,7 @@ HEAVY_TAIL = 0.015
 # The share of tokens that may be suspect, with router flips and without. Sound runs are too short to rule these out.
 # Any wrong token is still inconclusive, and more than this share of them is a fault.
 FLIPS, RARE = 0.01, 1e-4
-# A group leans if its gaps to one side outweigh the others by this share of their sum. Long sound runs stay under 0.1.
+# A group leans if its gaps to one side outweigh the others by this share of their sum. SmolLM2's whole pool reaches 0.1.
 LEAN = 0.3
 # A gap below this many limits has no side: a log-softmax in bfloat16 rounds every logprob above -0.004 up to 0.
 NEGLIGIBLE = 1 / 16
@@ -46,7 +50,7 @@ LEAST_GROUP = 4
 class Excess(NamedTuple):
     """Some tokens whose gaps rounding does not explain."""
 
-    kind: str  # "size", "lean" or "single tokens"
+    kind: str  # "size", "lean", "single tokens" or "odds"
     chosen: np.ndarray
     is_fault: bool  # otherwise, it is a reason to doubt
 
@@ -141,10 +145,26 @@ class Gaps:
             return None
         return Excess("lean", leaning[groups], is_fault=strength.max() > deviations(IMPOSSIBLE, len(net)))
 
+    def _odds_moved(self, least_rest: float) -> np.ndarray:
+        """Rounding moves a token's log-odds, so it cannot take 99% to 60%. `least_rest` spares the most certain."""
+        rests = (_rest(self.tokens.reference) + least_rest) / (_rest(self.tokens.candidate) + least_rest)
+        return self.size + np.abs(np.log(rests))
+
+    def _confident_sequences(self) -> Excess | None:
+        """A sequence with few uncertain tokens has small gaps whatever is wrong, so this judges its odds."""
+        if self.allows_flips:
+            return None
+        moved = np.minimum(self._odds_moved(least_rest=0.005), SUSPECT_TOKEN * self.limit)
+        counted, sequence = self.size > self.negligible / 4, self.tokens.sequence
+        counts, totals = np.bincount(sequence, counted), np.bincount(sequence, moved * counted)
+        others = (totals.sum() - totals) / np.maximum(counts.sum() - counts, 1)
+        limit = np.maximum(self.mean_limit, ODDS_OF_OTHERS * others)
+        allowed = limit * (counts + deviations(UNLIKELY, len(counts)) * np.sqrt(counts))
+        is_off = (totals > allowed) & (counts >= LEAST_GROUP) & (others > 0)
+        return Excess("odds", is_off[sequence], is_fault=False) if is_off.any() else None
+
     def _single_tokens(self) -> Excess | None:
-        # Rounding moves a token's odds, so it cannot take 99% to 60%. The 0.1 spares tokens that are nearly certain.
-        rests = (_rest(self.tokens.reference) + 0.1) / (_rest(self.tokens.candidate) + 0.1)
-        moved = (self.size + np.abs(np.log(rests))) / self.limit
+        moved = self._odds_moved(least_rest=0.1) / self.limit
         wrong = self.size > WRONG_TOKEN * self.limit
         suspect, in_the_tail = moved > SUSPECT_TOKEN, moved > SUSPECT_TOKEN / 2
         if wrong.any() or suspect.mean() > self.excused:
@@ -156,4 +176,4 @@ class Gaps:
     @cached_property
     def excesses(self) -> list[Excess]:
         found = [judge(groups) for groups in self._groupings() for judge in (self._sizes, self._leans)]
-        return list(filter(None, [*found, self._single_tokens()]))
+        return list(filter(None, [*found, self._single_tokens(), self._confident_sequences()]))

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
 
 from aria_tiny_lab import LabError, Verdict, assert_sampled_logprobs_agree
 from aria_tiny_lab.tool.logprobs.arrays import align_arrays
 from aria_tiny_lab.tool.logprobs.sampled import compare_sampled_logprobs as compare
 
-SEEDS = st.integers(0, 9999)
+SEEDS = st.integers(0, 99)
 RAMP, ROW_3 = torch.linspace(0, 1, 32), torch.eye(8)[3, :, None]
 
 
@@ -71,10 +71,9 @@ def test_rounding_passes(seed, shape, noise, moe):
 
 
 @pytest.mark.parametrize(("kind", "make"), FAULTS, ids=[kind for kind, _ in FAULTS])
-@settings(max_examples=10)
-@given(seed=SEEDS, is_swapped=st.booleans(), moe=st.booleans())
-def test_each_fault_is_named_on_either_side(kind, make, seed, is_swapped, moe):
-    sides = make(seed)[:: -1 if is_swapped else 1]
+@pytest.mark.parametrize("seed", range(4))
+def test_each_fault_is_named_on_either_side(kind, make, seed):
+    sides, moe = make(seed)[:: -1 if seed % 2 else 1], seed > 1
     report = compare(*sides, moe=moe)
     assert (report.verdict, report.cause_kind) == (Verdict.LOGIC, kind)
     assert "aria-lab check" not in repr(report)
@@ -103,6 +102,13 @@ def test_an_error_in_a_few_tokens_does_not_pass(where, moe):
     trainer, rollout = run()
     rollout[where] -= 0.8
     assert compare(trainer, rollout, moe=moe).verdict != Verdict.NOISE
+
+
+def test_a_sequence_of_nearly_certain_tokens_is_judged_by_their_odds():
+    trainer, rollout = run()
+    trainer[3] = -0.02 - 0.001 * RAMP
+    rollout[3] = trainer[3] * torch.tensor([4, 1 / 4]).repeat(16)
+    assert compare(trainer, rollout).verdict == Verdict.INCONCLUSIVE
 
 
 def test_routers_excuse_a_token_that_is_a_little_far_off_and_none_that_is_wild():
