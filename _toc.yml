@@ -36,6 +36,7 @@ parts:
       - file: notebooks/20_inside_a_kernel
       - file: notebooks/21_bisect
       - file: notebooks/22_load_mysteries
+      - file: notebooks/23_rollout_and_trainer
   - caption: Keep at hand
     chapters:
       - file: book/field_guide
@@ -49,6 +50,7 @@ parts:
       - file: book/api
       - file: book/verdicts
       - file: book/servers
+      - file: book/sampled_logprobs
       - file: book/testing
       - file: book/trace_format
       - file: book/machine_code

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from aria_tiny_lab.core.errors import one_line as one_line
     from aria_tiny_lab.core.models.checkpoint import Checkpoint as Checkpoint, resolve as resolve
     from aria_tiny_lab.core.models.hub import DONOR as DONOR
+    from aria_tiny_lab.core.models.products import Float32Products as Float32Products
     from aria_tiny_lab.core.models.prompts import own_or_random as own_or_random, random_tokens as random_tokens
     from aria_tiny_lab.core.models.texts import PASSAGES as PASSAGES, PROMPTS as PROMPTS
     from aria_tiny_lab.core.progress import progress as progress
@@ -89,6 +90,7 @@ if TYPE_CHECKING:
     from aria_tiny_lab.tool.check.bisect import Trial as Trial, search as search
     from aria_tiny_lab.tool.logprobs.compare import compare as compare
     from aria_tiny_lab.tool.logprobs.judge import compare_logprobs as compare_logprobs
+    from aria_tiny_lab.tool.logprobs.sampled import compare_sampled_logprobs as compare_sampled_logprobs
     from aria_tiny_lab.tool.logprobs.thresholds import FAULT as FAULT, NOISE as NOISE
     from aria_tiny_lab.tool.survey.findings import (
         CONTROL as CONTROL,

@@ -83,6 +83,10 @@ def _surprise(logprobs: Tensor, ids: Tensor) -> Tensor:
     return -logprobs.gather(1, ids[:, None])
 
 
+def _picked(logprobs: Tensor, ids: Tensor) -> Tensor:
+    return logprobs.gather(1, ids[:, None])[:, 0]
+
+
 def _along(error: Tensor, direction: Tensor) -> float:
     return ((error * direction).sum() / direction.square().sum()).item()
 
@@ -405,6 +409,21 @@ EXERCISES = {
         {
             "That is all that any faulty run had. Keep what every one had.": lambda runs: set.union(*runs),
             "Even the smallest faulty run may hold something that the fault does not need.": lambda r: min(r, key=len),
+        },
+    ),
+    "token_logprobs": Exercise(
+        [(_A, torch.arange(9), 1.0), (_B, 2 * torch.arange(9), 0.7)],
+        lambda logits, ids, temperature: _picked((logits[:-1] / temperature).log_softmax(-1), ids[1:]),
+        {
+            "That scores each token with its own position's logits. Use those of the position before it.": (
+                lambda logits, ids, temperature: _picked((logits[1:] / temperature).log_softmax(-1), ids[1:])
+            ),
+            "The temperature is missing. Divide the logits by it.": (
+                lambda logits, ids, temperature: _picked(logits[:-1].log_softmax(-1), ids[1:])
+            ),
+            "Divide by the temperature before the softmax, so that the probabilities still add up to 1.": (
+                lambda logits, ids, temperature: _picked(logits[:-1].log_softmax(-1), ids[1:]) / temperature
+            ),
         },
     ),
 }

@@ -41,6 +41,7 @@ SLIPS = {
     "count_changes": (" if verdict is not None", "", "neither good nor bad"),
     "first_wrong": ("not error <= limit", "error > limit", "NaN"),
     "always_needed": ("intersection", "union", "every one"),
+    "token_logprobs": ("logits[:-1]", "logits[1:]", "position before"),
 }
 
 
