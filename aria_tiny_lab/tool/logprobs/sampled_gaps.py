@@ -39,7 +39,7 @@ HEAVY_TAIL = 0.015
 # The share of tokens that may be suspect, with router flips and without. Sound runs are too short to rule these out.
 # Any wrong token is still inconclusive, and more than this share of them is a fault.
 FLIPS, RARE = 0.01, 1e-4
-# A group leans if its gaps to one side outweigh the others by this share of their sum. SmolLM2's whole pool reaches 0.1.
+# A group leans if its gaps to one side outweigh the others by this share of the sum. SmolLM2's whole pool reaches 0.1.
 LEAN = 0.3
 # A gap below this many limits has no side: a log-softmax in bfloat16 rounds every logprob above -0.004 up to 0.
 NEGLIGIBLE = 1 / 16
