@@ -7,26 +7,26 @@ An *eps* is the step of a dtype at 1. The *floor* is the error of the baseline, 
 # Whether there is a fault. Only these can make a run clean.
 
 # Is the error too large? These are in floors.
-DOUBTFUL, TOO_LARGE = 4, 6  # for a whole run. Harmless runs reach @ERROR@
-OUTLIER = 20  # for one token. Harmless runs reach @TOKEN@
-STRETCH_TOO_LARGE, FEW_TOKENS = 9, 4  # for that many tokens in a row, or more. Harmless runs reach @STRETCH@
-WRONG_ENTRY = 12  # for one entry, in floors of its own channel. Harmless runs reach @ENTRY@
-TIED = 4  # a choice is tied if its margin is under this many times the scores' own error. Harmless runs reach @TIED@
+DOUBTFUL, TOO_LARGE = 4, 6  # for a whole run. Harmless runs reach 1.7
+OUTLIER = 20  # for one token. Harmless runs reach 2.3
+STRETCH_TOO_LARGE, FEW_TOKENS = 9, 4  # for that many tokens in a row, or more. Harmless runs reach 1.9
+WRONG_ENTRY = 12  # for one entry, in floors of its own channel. Harmless runs reach 8.2
+TIED = 4  # a choice is tied if its margin is under this many times the scores' own error. Harmless runs reach 1.5
 
 ONE_CAST = 0.21  # eps: the rms relative error of rounding once to nearest, and so the lowest floor
 LEAST_EPS = 40 * 2.0**-23  # two float32 runs can agree exactly, and a third differ by this
 NARROW = 32  # channels: so few can all be near zero by chance, which makes a relative error meaningless
 MASKED_LOGIT = -1e4  # anything lower has no weight in a softmax
 
-# Does the error lean one way? Together these three set a limit for the gain, of which harmless runs reach @GAIN@.
+# Does the error lean one way? Together these three set a limit for the gain, of which harmless runs reach 0.37.
 ROUNDED_CONSTANT = 0.55  # eps: a constant that is rounded to the dtype is a harmless gain of up to half of one
 BASELINE_GAIN = 1.5  # a sound kernel may lean this many times as far as the baseline does
 GAIN_SIGMAS = 5
-# Harmless runs reach @TOKENGAIN@ of the limit that these two set for one token's gain.
+# Harmless runs reach 0.27 of the limit that these two set for one token's gain.
 TOKEN_GAIN = 1.5  # eps: a token's own scale, as in a norm or a softmax, may be rounded three times
 TOKEN_GAIN_SIGMAS = 8
 LEAN = 0.2  # eps: for an error that most entries share. One truncating cast gives 0.35, and a cast to nearest 0
-OFFSET_FLOORS = 2  # for an error that all tokens have in common. Harmless runs reach @OFFSET@ of the limit
+OFFSET_FLOORS = 2  # for an error that all tokens have in common. Harmless runs reach 0.17 of the limit
 
 # Which tokens may have changed experts, so that other choices are replayed for them? Replaying excuses nothing.
 FLIP_EPS, FLIP_OVER_USUAL = 4, 3  # their error is over so many eps, and so many times that of the untied tokens
@@ -103,9 +103,6 @@ PROBED_ROWS = 12  # spread over the matrix, so that each third of a fused QKV ha
 FOUND_ROWS = 2  # of those: one alone could be a row of zeros, such as the padding token's
 
 # Which base does a wrong RoPE have? Its logarithm is searched for from about 7 to 500 million.
-LOG_BASES = (
-    2.0,
-    20.0,
-    25,
-)  # from, to, and grid points. The slow channels make the right base's basin wider than a step
+# The slow channels make the right base's basin wider than a step of this grid.
+LOG_BASES = (2.0, 20.0, 25)  # from, to, and grid points
 SAME_BASE = 0.01  # relative: the sentence gives three digits, so a nearer base could not be told from the right one

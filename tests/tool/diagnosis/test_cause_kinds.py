@@ -1,6 +1,7 @@
 """One small fault for each kind of cause that no catalogued fault has."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support import small_model
 from aria_tiny_lab import diagnose, record
 from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.course.faults.catalogue import record_as_engine
+from aria_tiny_lab.tool.diagnosis.vision import IMAGE, wrong_image_tokens
 from aria_tiny_lab.tool.logprobs.judge import compare_logprobs
 
 IDS = random_tokens(200, 2, 24)
@@ -84,13 +86,13 @@ def test_padding_that_is_left_in_the_vocabulary_is_named():
     assert (report.cause_kind, report.cause_numbers) == ("vocabulary padding", {"columns": 8})
 
 
-@pytest.mark.parametrize(("kind", "scale"), [("underflow", 2.0**-34), ("overflow", 2.0**20)])
-def test_a_value_outside_float16s_range_is_named(kind, scale):
-    model, _ = pair()
-    model.get_submodule(MLP).up_proj.weight.mul_(scale)
-    model.get_submodule(MLP).down_proj.weight.div_(scale)
+@pytest.mark.parametrize(("kind", "scale"), [("underflow", 2.0**-18), ("overflow", 2.0**14)])
+def test_squares_outside_float16s_range_are_named(kind, scale):
+    model, _ = pair(rms_norm_eps=1e-14)
+    model.model.embed_tokens.weight.mul_(scale)
     candidate = copy.deepcopy(model)
-    candidate.get_submodule(MLP).up_proj.register_forward_hook(lambda _, args, out: out.half().float())
+    norm = candidate.model.layers[0].input_layernorm
+    norm.forward = lambda x: norm.weight * x * (x.square().half().float().mean(-1, keepdim=True) + 1e-14).rsqrt()
     report = diagnose(model, record(candidate, IDS))
     assert (report.verdict, report.cause_kind) == ("precision defect", kind), report
 
@@ -107,7 +109,7 @@ def raised(logits, positions, rank, by):
     [
         ("most positions", lambda logits: logits + factors(*logits.shape)),
         ("some positions", lambda logits: logits.index_add(0, torch.tensor([9, 40]), 0.2 * factors(2, 300))),
-        ("single entries", lambda logits: raised(logits, [9], 0, 1)),
+        ("single entries", lambda logits: raised(logits, [20], 1, 0.3)),
         ("confident choice", lambda logits: raised(logits, [9], 1, 12)),
         ("some tokens", lambda logits: logits + 0.5 * (torch.arange(300) == 7)),
     ],
@@ -117,3 +119,11 @@ def test_a_pattern_in_the_outputs_is_named(kind, change):
     logits[:, 7] = 5
     logits[9, 0] = 12
     assert compare_logprobs(logits, change(logits), "float32").cause_kind == kind
+
+
+def test_other_tokens_for_an_image_are_named():
+    request = SimpleNamespace(has_image=True, prompt_length=4)
+    from_transformers = {f"{IMAGE}input_ids": torch.tensor([[1, 9, 9, 9, 2]])}
+    trace = SimpleNamespace(requests=[request], input_ids=torch.tensor([[1, 9, 9, 2]]), attachments=from_transformers)
+    found = wrong_image_tokens(trace)
+    assert (found.kind, found.numbers) == ("image tokens", {"first": 3})
