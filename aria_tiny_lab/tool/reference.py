@@ -2,6 +2,9 @@
 
 Weights keep the dtype that they are stored in, since a replay casts each one at the op that uses it. Those that
 transformers rearranges as it loads them, such as stacked experts, go through a temporary file in the cache.
+
+accelerate's offloading cannot do this job. It leaves a weight with no data except while its module runs, and a
+diagnosis reads weights at other times too. With SmolLM2's layers offloaded, `diagnose` fails on the first such read.
 """
 
 import ctypes

@@ -5,7 +5,9 @@ vLLM is imported inside the functions, so that a process without it can import t
 
 import dataclasses
 import functools
+import importlib.metadata
 import itertools
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -203,3 +205,16 @@ def run_command(arguments: list[str]) -> None:
 
     sys.argv = ["vllm", *arguments]
     main()
+
+
+def require_plugins() -> None:
+    """vLLM goes on without a plugin that fails to import, and would run its own model class in that one's place."""
+    allowed = os.environ.get("VLLM_PLUGINS")
+    for plugin in importlib.metadata.entry_points(group="vllm.general_plugins"):
+        is_wanted = allowed is None or plugin.name in allowed.split(",")
+        if is_wanted and not plugin.module.startswith("vllm."):
+            try:
+                plugin.load()
+            except Exception as error:
+                advice = "Mend it, or leave it out of VLLM_PLUGINS."
+                raise RuntimeError(f"vLLM's plugin {plugin.name} cannot be imported ({error!r}). {advice}") from None

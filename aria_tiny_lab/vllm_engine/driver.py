@@ -138,6 +138,7 @@ class Driver:
         if local and arguments.get("distributed_executor_backend") == "external_launcher":
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(rendezvous.size))
         self.rank, self.rendezvous, self.identity = rank, rendezvous, identity
+        compat.require_plugins()
         self.llm = LLM(**arguments)
 
     def _run(self, prompts: list[list[int]], new_tokens: int, top: int | None = None) -> list[RequestOutput]:

@@ -122,3 +122,11 @@ def test_what_cannot_be_judged_is_refused(model):
         diagnose(model, record(quantised(model), IDS, keep_weights=False), quantised=True)
     with pytest.raises(LabError, match="'int2' to 'int8'"):
         diagnose(model, record(model, IDS), quantised="4 bits")
+
+
+def test_scales_that_are_wrong_in_no_known_pattern_are_named_as_wrong(model):
+    candidate = quantised(model)
+    weight = candidate.get_submodule(PLACE).weight
+    weight.data *= 1.2 + torch.rand(len(weight), 1, generator=torch.Generator().manual_seed(0))
+    report = diagnose(model, record(candidate, IDS), quantised=True)
+    assert (report.location, report.cause_kind) == (PLACE, "wrong scales")
