@@ -44,6 +44,8 @@ class Workload:
     draftless: dict[int, int] = field(default_factory=dict)
     preempt_at: int | None = None  # the step before which every running request loses its cache
     recycles: bool = False  # whether freed blocks are the next to be handed out, as in a full cache
+    reloads: bool = False  # whether its adapters have one name, so that each is loaded in the place of the last
+    overwrites: bool = False  # whether they have one path too
 
     def allowed_for(self, number: int) -> list[int] | None:
         return [self.draftless[number]] if number in self.draftless else self.allowed_tokens

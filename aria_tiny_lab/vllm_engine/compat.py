@@ -68,11 +68,11 @@ def version() -> str:
 
 
 def all_logits(model: Vllm, hidden: Tensor) -> Tensor | None:
-    """For every row. LoRA's step on the head is left out: it takes only sampled rows, and no adapter here has one."""
+    """For every row. LoRA's step on the head knows the adapters of the sampled rows, so it is given all rows'."""
     processor = getattr(getattr(model, "language_model", model), "logits_processor", None)
     with ExitStack() as stack:
         if wrapper := getattr(processor, "punica_wrapper", None):
-            stack.enter_context(patch.object(wrapper, "add_lora_logits", lambda logits, *_, **__: logits))
+            stack.enter_context(patch.object(wrapper, "prompt_mapping_meta", wrapper.token_mapping_meta))
         return model.compute_logits(hidden)
 
 

@@ -7,7 +7,9 @@ On GPUs, or when the user names an executor, there is one driver and vLLM starts
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -19,11 +21,12 @@ from aria_tiny_lab.core.processes.rendezvous import Rendezvous
 from aria_tiny_lab.core.reply import Reply
 from aria_tiny_lab.core.versions import provenance
 from aria_tiny_lab.core.workload import LATER, EngineArguments, Request, Workload
-from aria_tiny_lab.vllm_engine import compat
+from aria_tiny_lab.vllm_engine import compat, crashes
 from aria_tiny_lab.vllm_engine.cpu import SWITCH
 from aria_tiny_lab.vllm_engine.probe import RENDEZVOUS
 
 _IDLE_STEPS = 1000  # in which no request gets a token, before the engine counts as stuck
+_RELOADED = 1000  # an adapter's number that no other workload uses
 
 
 class Traffic:
@@ -36,9 +39,21 @@ class Traffic:
         self.tokens_so_far: dict[str, int] = {}  # kept apart, since vLLM extends an answer's list in place
         self.owners: dict[int, str] = {}  # the request that held each block last
         self.inherited: dict[str, set[int]] = {}  # the blocks that each request took over from another
+        self.loaded: str | None = None  # the adapter that has the one name, in a workload that reloads
+        self.link = Path(tempfile.mkdtemp(), "adapter") if workload.overwrites else None  # the host removes it
 
     def _name(self, number: int) -> str:
         return str(self.first_id + number)
+
+    def _adapter(self, folder: str) -> LoRARequest:
+        """A reload is asked for as vLLM's server asks for it: with the old name and number, and `load_inplace`."""
+        if not self.workload.reloads:
+            return LoRARequest(folder, 1 + sorted(set(self.workload.adapters.values())).index(folder), folder)
+        is_new, self.loaded = folder != self.loaded, folder
+        if self.link:
+            self.link.unlink(missing_ok=True)
+            self.link.symlink_to(folder)
+        return LoRARequest("reloaded", _RELOADED, str(self.link or folder), load_inplace=is_new)
 
     def _submit(self, number: int) -> None:
         workload = self.workload
@@ -53,9 +68,7 @@ class Traffic:
         if picture := workload.pictures.get(number):
             image = Image.frombytes("RGB", picture.size, picture.pixels)
             prompt = {"prompt": picture.text, "multi_modal_data": {"image": image}}
-        adapter = None
-        if folder := workload.adapters.get(number):
-            adapter = LoRARequest(folder, 1 + sorted(set(workload.adapters.values())).index(folder), folder)
+        adapter = self._adapter(workload.adapters[number]) if number in workload.adapters else None
         self.engine.add_request(self._name(number), prompt, greedy, lora_request=adapter)
 
     def _admit(self, step: int) -> None:
@@ -196,6 +209,15 @@ class FlagReader:
         return compat.read_serve_flags(flags)
 
 
+def _serve(arguments: list[str], folder: Path) -> None:
+    crashes.keep_logged_errors(folder)
+    try:
+        compat.run_command(arguments)
+    except Exception as error:
+        crashes.keep(folder, error)
+        raise
+
+
 class ServerProcess:
     """Runs vLLM's own command line."""
 
@@ -213,8 +235,12 @@ class ServerProcess:
         if local:
             os.environ[RENDEZVOUS] = str(rendezvous.folder)
         del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # a server always has a separate engine process
-        self.process = multiprocessing.get_context("fork").Process(target=compat.run_command, args=(arguments,))
+        self.folder = rendezvous.folder
+        self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, self.folder))
         self.process.start()
 
     def exit_status(self) -> int | None:
         return self.process.exitcode
+
+    def crash(self) -> str | None:
+        return crashes.cause(self.folder, self.process.pid or 0)

@@ -184,7 +184,12 @@ class VllmEngine(Engine[LiveVllm]):
         with host.ranks(1, Remote(DRIVER, "ServerProcess"), command, environment, self.local, path) as ranks:
             server = Server(f"http://{LOOPBACK}:{arguments['port']}", str(arguments["served_model_name"]), ranks)
             server.wait_until_ready()
-            yield server
+            try:
+                yield server
+            except LabError:
+                server.require_no_crash()
+                raise
+            server.require_no_crash()
 
     def serve(
         self,

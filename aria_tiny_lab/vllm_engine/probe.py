@@ -19,7 +19,7 @@ from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.core.traces.engine_recorder import EngineRecorder
 from aria_tiny_lab.core.traces.sites import Site, inner_label, within_a_layer
 from aria_tiny_lab.core.workload import Request
-from aria_tiny_lab.vllm_engine import compat
+from aria_tiny_lab.vllm_engine import compat, crashes
 from aria_tiny_lab.vllm_engine.compat import Vllm
 from aria_tiny_lab.vllm_engine.cpu import ledger
 
@@ -94,6 +94,7 @@ class Probe:
     def __init__(self, vllm_config: compat.Vllm, **settings: object) -> None:
         if RENDEZVOUS in os.environ:  # meet through a file: torch's TCP store would listen on every interface
             settings["distributed_init_method"] = f"file://{os.environ[RENDEZVOUS]}/store"
+            crashes.keep_logged_errors(Path(os.environ[RENDEZVOUS]))  # a GPU's worker is not forked from the server
         if STORE in os.environ:
             settings["distributed_init_method"] = f"file://{os.path.abspath(os.environ[STORE])}"
         self._vllm_config, self._model_config = vllm_config, vllm_config.model_config

@@ -1,11 +1,13 @@
 """The one loop that launches vLLM and records it. It uses as few starts of the engine as the workloads allow."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.core.processes.ranks import RankFailure
+from aria_tiny_lab.core.progress import phase
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import EngineArguments
 from aria_tiny_lab.vllm_engine.cpu import NoStandIn
@@ -52,7 +54,8 @@ def _play_all(live: LiveVllm, plans: list[Plan], recording: Recording) -> list[P
     """Returns the plans that still wait, if one of them ends the engine."""
     for number, plan in enumerate(plans):
         try:
-            recording.traces[plan.name] = plan.play(live)
+            with phase(f"Running the workload {plan.name}"):
+                recording.traces[plan.name] = plan.play(live)
         except DoesNotFit as error:
             recording.skipped[plan.name] = error
         except LabError as error:
@@ -66,7 +69,9 @@ def _play_all(live: LiveVllm, plans: list[Plan], recording: Recording) -> list[P
 def _start(engine: VllmEngine, config: RunConfig, plans: list[Plan], recording: Recording) -> list[Plan]:
     """One start of the engine. Returns the plans that need another."""
     try:
-        with engine.launch(config_for(plans, config)) as live:
+        with ExitStack() as running:
+            with phase("Starting vLLM"):
+                live = running.enter_context(engine.launch(config_for(plans, config)))
             return _play_all(live, plans, recording)
     except LabError as error:
         # The engine did not start. Blame what was added to the plain engine, if anything was.

@@ -1,7 +1,6 @@
 """`vllm serve` on loopback."""
 
 import json
-import re
 import socket
 import time
 from contextlib import suppress
@@ -11,7 +10,7 @@ import httpx
 
 from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.processes.ranks import Ranks
-from aria_tiny_lab.core.progress import progress
+from aria_tiny_lab.core.progress import phase
 
 LOOPBACK = "127.0.0.1"
 _POLL_SECONDS = 0.25
@@ -46,8 +45,13 @@ class Server:
     def require_alive(self) -> None:
         status = self.ranks.call("exit_status")[0]
         if status is not None:
-            errors = re.findall(r"\b(\w*(?:Error|error): .+)", self.ranks.host.log.read_text(errors="replace"))
-            raise self.ranks.host.failure(f"vllm serve exited with status {status}. {one_line(''.join(errors[:1]))}")
+            cause = self.ranks.call("crash")[0] or "It raised no exception."
+            raise self.ranks.host.failure(f"vllm serve exited with status {status}. {cause}")
+
+    def require_no_crash(self) -> None:
+        """A server outlives its engine for a moment, and tells its clients only that the engine is dead."""
+        if (cause := self.ranks.call("crash")[0]) and not self._answers():
+            raise self.ranks.host.failure(f"vllm serve crashed. {cause}")
 
     def _answers(self) -> bool:
         with suppress(httpx.TransportError):
@@ -55,8 +59,7 @@ class Server:
         return False
 
     def wait_until_ready(self) -> None:
-        with progress(None, "Starting vllm serve") as bar:
+        with phase("Starting vllm serve"):
             while not self._answers():
                 self.require_alive()
-                bar.update()
                 time.sleep(_POLL_SECONDS)

@@ -4,6 +4,7 @@ import json
 import math
 import pkgutil
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +53,15 @@ def _modelopt_settings(file: Path) -> dict[str, object]:
         raise LabError(f"Cannot read {file}: {one_line(error)}") from error
 
 
+def _needs_own_code(file: Path) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        fields = json.loads(file.read_bytes())
+        return bool(fields.get("auto_map")) and fields.get("model_type") not in CONFIG_MAPPING
+    return False
+
+
 def unused_tensors(model: Model) -> list[str]:
     """Those in the checkpoint that `Checkpoint.load` found no place for."""
     return getattr(model, _UNUSED, [])
@@ -92,6 +102,11 @@ class Checkpoint:
 
         if not (self.folder / "config.json").is_file():
             raise LabError(f"{self.folder} is not a checkpoint: it has no config.json.")
+        if _needs_own_code(self.folder / "config.json"):
+            raise LabError(
+                f"{self.name} is defined only by code of its own, which the lab never runs. "
+                "This kind of model is not checked: transformers has no class to be its reference."
+            )
         try:
             config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except Exception as error:

@@ -14,6 +14,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, Remo
 
 from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.files import cache_dir
+from aria_tiny_lab.core.progress import phase
 
 DONOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DONOR_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # the book's claims were measured on these weights
@@ -21,7 +22,8 @@ _DONOR_FILES = ("generation_config.json", "tokenizer.json", "tokenizer_config.js
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 MODELOPT_SETTINGS = "hf_quant_config.json"  # ModelOpt up to 0.29 describes its quantisation here
 MISTRAL_CONFIG, _MISTRAL_WEIGHTS = "params.json", "consolidated.safetensors"
-_BESIDE_THE_CONFIG = (MODELOPT_SETTINGS, MISTRAL_CONFIG)
+POOLING_MODULES = "modules.json"  # sentence-transformers' file, by which vLLM takes a decoder for an embedding model
+_BESIDE_THE_CONFIG = (MODELOPT_SETTINGS, MISTRAL_CONFIG, POOLING_MODULES)
 _OPTIONAL_FILES = (
     _INDEX,
     "generation_config.json",
@@ -143,7 +145,8 @@ def fetch(repo: str, weights: bool = True, for_vllm: bool = False, tokenizer: bo
     `for_vllm` adds the weights that vLLM would load in place of transformers'. `tokenizer` adds that to a config.
     """
     try:
-        return _download_checkpoint(repo, weights, for_vllm, tokenizer)
+        with phase(f"Fetching {repo}"):
+            return _download_checkpoint(repo, weights, for_vllm, tokenizer)
     except Exception as error:  # the hub client raises its own errors, httpx's and the system's
         reason = one_line(error.__cause__ or error, 200)
         if repo == DONOR:

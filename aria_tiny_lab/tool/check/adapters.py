@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,20 @@ from torch import Tensor, nn
 
 from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.files import read_text
+from aria_tiny_lab.core.models.adapter_keys import (
+    EMBEDDING,
+    LINEAR,
+    OWN_COPY,
+    PREFIX,
+    adaptable,
+    meant_modules,
+    parse_key,
+)
 from aria_tiny_lab.core.models.checkpoint import Config, Model, model_class
-from aria_tiny_lab.core.models.parts import layer_list
+from aria_tiny_lab.core.models.parts import FUSED
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIG_BYTES = 2**20
-_PREFIX = "base_model.model."
-_MATRIX = re.compile(rf"{re.escape(_PREFIX)}(.+)\.lora_([AB])\.weight")
 _TARGETS = re.compile(r"\.\d+\.\w+\.([qkvo]|qkv|gate|up|down|gate_up)_proj$")  # in attention and dense MLPs
 _SHARE_OF_OUTPUT = 0.2  # what a random adapter adds, roughly
 
@@ -36,38 +44,70 @@ class Adapter:
         return folder
 
 
-def _linear_layers(config: Config) -> dict[str, Model]:
-    """Those of the text decoder, without their weights."""
+def _without_weights(config: Config) -> Model:
     with torch.device("meta"):
-        model = model_class(config)._from_config(config)
-    path, layers = layer_list(model)
-    return {name: module for name, module in layers.named_modules(prefix=path) if isinstance(module, nn.Linear)}
+        return model_class(config)._from_config(config)
 
 
-def random_adapter(config: Config, rank: int, seed: int) -> Adapter | None:
-    """None for a model that has none of the usual projections."""
+def _shapes(layer: Model, rank: int) -> dict[str, tuple[int, ...]]:
+    """Of each tensor that an adapter on this layer may have."""
+    rows, columns = layer.weight.shape
+    if isinstance(layer, nn.Embedding):
+        return {EMBEDDING[0]: (rank, rows), EMBEDDING[1]: (columns, rank), OWN_COPY: (rows, columns)}
+    return {LINEAR[0]: (rank, columns), LINEAR[1]: (rows, rank), OWN_COPY: (rows, columns)}
+
+
+def _random_on(layers: Mapping[str, Model], rank: int, seed: int) -> Adapter | None:
     generator = torch.Generator().manual_seed(seed)
     weights: dict[str, Tensor] = {}
-    layers = {name: layer for name, layer in _linear_layers(config).items() if _TARGETS.search(name)}
     for name, layer in layers.items():
-        down = torch.randn(rank, layer.in_features, generator=generator) / layer.in_features**0.5
-        up = torch.randn(layer.out_features, rank, generator=generator) * _SHARE_OF_OUTPUT / rank**0.5
-        weights |= {f"{_PREFIX}{name}.lora_A.weight": down, f"{_PREFIX}{name}.lora_B.weight": up}
+        shapes = _shapes(layer, rank)
+        first, second = EMBEDDING if isinstance(layer, nn.Embedding) else LINEAR
+        down = torch.randn(shapes[first], generator=generator) / layer.weight.shape[1] ** 0.5
+        up = torch.randn(shapes[second], generator=generator) * _SHARE_OF_OUTPUT / rank**0.5
+        weights |= {f"{PREFIX}{name}.{first}": down, f"{PREFIX}{name}.{second}": up}
     targets = sorted({name.rpartition(".")[2] for name in layers})
     settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": targets, "bias": "none"}
     return Adapter(settings, weights) if weights else None
 
 
+def random_adapter(config: Config, rank: int, seed: int, targets: Collection[str] = ()) -> Adapter | None:
+    """On the usual projections, or on `targets` as either library names them. None for a model that has none."""
+    named = {part for target in targets for part in (target, *FUSED.get(target, ()))}
+    layers = adaptable(_without_weights(config))
+    chosen = [name for name in layers if (name.rpartition(".")[2] in named if named else _TARGETS.search(name))]
+    return _random_on({name: layers[name] for name in chosen}, rank, seed)
+
+
+def random_like(adapter: Adapter, config: Config, rank: int, seed: int) -> Adapter | None:
+    """On the same modules under the same names, so that it shows no fault where the given adapter has no weights."""
+    model = _without_weights(config)
+    modules = meant_modules(model, list(adapter.weights))
+    layers = {parsed.module: model.get_submodule(modules[key]) for key in modules if (parsed := parse_key(key))}
+    return _random_on(layers, rank, seed)
+
+
+def _rank(part: str, tensor: Tensor) -> int:
+    """An adapter may give each module a rank of its own."""
+    return tensor.shape[0 if part in (LINEAR[0], EMBEDDING[0]) else 1] if tensor.dim() == 2 else 0
+
+
 def _require_fit(folder: Path, weights: dict[str, Tensor], config: Config) -> None:
-    layers = _linear_layers(config)
+    model = _without_weights(config)
+    modules = meant_modules(model, list(weights))
     for key, tensor in weights.items():
-        match = _MATRIX.fullmatch(key)
-        if not match or match[1] not in layers:
-            raise LabError(f"{folder} holds {key}. Only LoRA on the linear layers of this model's decoder is checked.")
-        layer = layers[match[1]]
-        width, wanted = (tensor.shape[-1], layer.in_features) if match[2] == "A" else (len(tensor), layer.out_features)
-        if width != wanted:
-            raise LabError(f"{folder} is for another model: {key} is {width} wide, and its layer {wanted}.")
+        parsed = parse_key(key)
+        if parsed and parsed.is_in_a_tower and modules:
+            continue
+        if not parsed or key not in modules:
+            where = "this model's embedding, its head and the linear layers of its decoder"
+            raise LabError(f"{folder} holds {key}. Only LoRA on {where} is checked.")
+        wanted = _shapes(model.get_submodule(modules[key]), _rank(parsed.part, tensor)).get(parsed.part)
+        if tensor.shape != wanted:
+            raise LabError(f"{folder} is for another model: {key} has the shape {tuple(tensor.shape)}, not {wanted}.")
+        pair = next((pair for pair in (LINEAR, EMBEDDING) if parsed.part in pair), ())
+        for missing in {key.removesuffix(parsed.part) + part for part in pair} - weights.keys():
+            raise LabError(f"{folder} is damaged: it lacks {missing}.")
 
 
 def read_adapter(path: str | Path, config: Config) -> Adapter:

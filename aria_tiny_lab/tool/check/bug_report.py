@@ -12,6 +12,7 @@ from aria_tiny_lab.core.files import DATA
 from aria_tiny_lab.core.models.checkpoint import Checkpoint, quantization_config_of
 from aria_tiny_lab.core.processes.engine import SECRETS, RunConfig
 from aria_tiny_lab.core.workload import Workload
+from aria_tiny_lab.tool.check.adapter_faults import NOT_APPLIED
 from aria_tiny_lab.tool.check.inputs import Inputs
 from aria_tiny_lab.tool.check.run import plan_of
 from aria_tiny_lab.tool.check.settings import Settings
@@ -149,6 +150,8 @@ def _how_to_see_it(report: Report, inputs: Inputs, config: RunConfig, workload: 
     checkpoint = config.checkpoint
     if report.cause_kind == TOKENIZER:
         return ["## To see it with only transformers", _fenced(_tokenizer_script(checkpoint), "python")]
+    if workload.reloads or report.cause_kind == NOT_APPLIED:
+        return ["This fault depends on the adapter's files and on how they are loaded, so use the command above."]
     if checkpoint.shrunken and quantization_config_of(checkpoint.config):
         return ["Only the lab can write this model's quantised random weights, so use the command above to see it."]
     return [

@@ -14,7 +14,7 @@ from aria_tiny_lab.core.models.prompts import own_or_random
 from aria_tiny_lab.core.models.texts import PASSAGES
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import Workload
-from aria_tiny_lab.tool.check.adapters import Adapter, random_adapter
+from aria_tiny_lab.tool.check.adapters import Adapter, random_adapter, random_like
 from aria_tiny_lab.tool.diagnosis.inputs import ADAPTER, IMAGE
 from aria_tiny_lab.tool.tiny.images import ImagePrompt, image_prompt
 
@@ -29,6 +29,7 @@ class Inputs:
     asked: Sequence[str] = ()  # the workloads that the user named
     block_tokens: int = 0  # the engine's, once it runs
     own_workload: Workload | None = None  # made from the user's request
+    lora_targets: Sequence[str] = ()  # the only modules that the engine adapts, if it was told so
 
     def tokens(self, passage: int, count: int) -> list[int]:
         """Each passage's number gives other tokens from the start."""
@@ -55,8 +56,13 @@ class Inputs:
     def adapters(self) -> dict[str, Adapter]:
         """Two, by their folders."""
         assert self.folder
-        made = [random_adapter(self.checkpoint.config, rank, seed) for seed, rank in enumerate(_RANKS)]
-        two = [adapter for adapter in (self.users_adapter, *made) if adapter][:2]
+        config, own = self.checkpoint.config, self.users_adapter
+        if own:
+            rank = next(rank for rank in reversed(_RANKS) if rank != own.config["r"])
+            made = [own, random_like(own, config, rank, seed=0)]
+        else:
+            made = [random_adapter(config, rank, seed, self.lora_targets) for seed, rank in enumerate(_RANKS)]
+        two = [adapter for adapter in made if adapter]
         if not two:
             raise LabError("the lab knows no layer of this model to put random adapters on")
         return {str(adapter.save(self.folder / f"adapter{number}")): adapter for number, adapter in enumerate(two)}

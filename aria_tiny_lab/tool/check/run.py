@@ -16,9 +16,11 @@ from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model, resolve
 from aria_tiny_lab.core.processes.capacity import dividing_sizes, require_division, require_memory
 from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.core.processes.ranks import RankFailure
+from aria_tiny_lab.core.progress import phase
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import EngineArguments
 from aria_tiny_lab.tool.check.adapters import read_adapter
+from aria_tiny_lab.tool.check.checkable import require_a_decoder, require_draft_weights, require_drafts_fit_tiny
 from aria_tiny_lab.tool.check.inputs import Inputs
 from aria_tiny_lab.tool.check.own_request import own_workload, require_answerable
 from aria_tiny_lab.tool.check.settings import Settings
@@ -82,6 +84,8 @@ class Run:
         for name in names or self.settings.wanted:
             if RECIPES[name].needs_a_tower and not has_tower:
                 continue
+            if RECIPES[name].only_if_named and name not in self.settings.asked:
+                continue
             try:
                 plans.append(self._plan(name))
             except LabError as error:
@@ -116,6 +120,9 @@ def needs_triton(checkpoint: Checkpoint, engine_args: EngineArguments) -> bool:
 def require_possible(settings: Settings) -> Checkpoint:
     """Returns the model, of which only the config has been fetched."""
     checkpoint = resolve(settings.model, weights=False, tokenizer=bool(settings.requests))
+    require_a_decoder(checkpoint, settings.engine_args)
+    if settings.tiny:
+        require_drafts_fit_tiny(settings.engine_args)
     text = checkpoint.text_config
     require_division(checkpoint.name, dividing_sizes(text), [settings.tp])
     if device_for(settings.tp * settings.pp) == "cpu":
@@ -138,15 +145,22 @@ def _with_weights(
     """The checkpoint that runs, and what it lacks of the one that was given."""
     if settings.tiny:
         folder.mkdir()
-        small, dropped = tiny_checkpoint(
-            given, settings.tp, folder, settings.pp, dtype, own_tokenizer=bool(settings.requests)
-        )
+        with phase("Making the tiny model"):
+            small, dropped = tiny_checkpoint(
+                given, settings.tp, folder, settings.pp, dtype, own_tokenizer=bool(settings.requests)
+            )
         return small, [_STAND_IN, *dropped]
     weights = parameter_count(given.config) * dtype.itemsize
     require_memory(given.name, settings.tp * settings.pp, device, weights, 0, "Check its code with --tiny.")
     whole = resolve(given.name, for_vllm=True)
     whole.require_declared_format()
+    require_draft_weights(whole, settings.engine_args)
     return whole, []
+
+
+def _load_reference(checkpoint: Checkpoint, dtype: torch.dtype) -> Model:
+    with phase("Loading the reference"):
+        return load_reference(checkpoint, dtype)
 
 
 @contextmanager
@@ -172,7 +186,8 @@ def prepared(engine: VllmEngine, settings: Settings, needed_args: EngineArgument
         inputs = Inputs(
             checkpoint, Path(folder), adapter, settings.asked, own_workload=own_workload(checkpoint, settings)
         )
-        reference = cache(partial(load_reference, checkpoint, dtype))
+        inputs.lora_targets = engine_args.get("lora_target_modules") or ()
+        reference = cache(partial(_load_reference, checkpoint, dtype))
         if settings.tiny:
             reference()  # while vLLM is imported. A large one waits until the ranks have gone
         yield Run(engine, settings, config, inputs, given, dropped, reference)

@@ -55,6 +55,12 @@ def _not_run(run: Run, traces: Iterable[Trace]) -> list[str]:
         left_out.append("images")
     if config is not run.config.checkpoint.text_config:
         left_out.append("video and audio inputs")
+    ran = {request.workload for trace in traces for request in trace.requests}
+    if run.settings.lora is not None:
+        left_out += [
+            f"adapters that change (--workload {name})" for name in ("reload", "overwrite") if name not in ran
+        ][:1]
+        left_out += ["the prompt's logprobs under the adapter (--request)"] * (not run.settings.requests)
     longest = max(trace.input_ids.shape[1] for trace in traces)
     beyond = [f"{name} is {at}" for name, at in lengths.thresholds(run.inputs.fields).items() if at >= longest]
     left_out.append(f"positions past {longest}" + (f" ({', '.join(beyond)})" if beyond else ""))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.core.processes.ranks import reason_of
+from aria_tiny_lab.core.progress import phase
 from aria_tiny_lab.tool.check.run import Run, needs_triton
 from aria_tiny_lab.tool.check.verdicts import Least, judge_workloads, lead_workload
 from aria_tiny_lab.tool.check.workloads import RECIPES
@@ -31,8 +32,9 @@ class _Search:
     def _try(self, what: str, config: RunConfig, workload: str) -> Report | None:
         """Adopts the trial if the fault is still there."""
         try:
-            recording = replace(self.run, config=config).record([workload])
-            trial = judge_workloads(self.run.reference(), recording.traces, self.run.settings.required)
+            with phase(f"Looking for the trigger. {what}"):
+                recording = replace(self.run, config=config).record([workload])
+                trial = judge_workloads(self.run.reference(), recording.traces, self.run.settings.required)
         except LabError as error:
             self.notes.append(f"{what} could not be tried: {reason_of(error)}.")
             return None

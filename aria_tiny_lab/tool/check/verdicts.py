@@ -6,7 +6,9 @@ from typing import Any, Self
 
 from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.core.processes.engine import RunConfig
+from aria_tiny_lab.core.progress import phase
 from aria_tiny_lab.core.traces.trace import Trace
+from aria_tiny_lab.tool.check.adapter_faults import with_adapter_findings
 from aria_tiny_lab.tool.check.bug_report import bug_report
 from aria_tiny_lab.tool.check.honoured import with_model_coverage
 from aria_tiny_lab.tool.check.inputs import Inputs
@@ -69,12 +71,17 @@ def _verdicts_in_words(verdicts: dict[str, Verdict]) -> list[str]:
     return sentences
 
 
+def _judge(name: str, reference: Model, trace: Trace) -> Report:
+    with phase(f"Judging the workload {name}"):
+        return with_adapter_findings(diagnose(reference, trace), reference, trace)
+
+
 def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool | Collection[str] = True) -> Report:
     """The gravest workload's report, with every workload's verdict, table and coverage.
 
     One that did not happen is inconclusive. Unless it is `required`, that leaves the whole verdict alone.
     """
-    reports = {name: diagnose(reference, trace) for name, trace in traces.items()}
+    reports = {name: _judge(name, reference, trace) for name, trace in traces.items()}
     clean = [name for name in reports if name in RECIPES and not reports[name].findings]
     missed = {name: _did_not_happen(name) for name in clean if not RECIPES[name].happened(reports[name].coverage)}
     lead = max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict))

@@ -7,7 +7,7 @@ This file imports no torch, so that the command line can refuse a wrong name at 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from aria_tiny_lab.core.errors import LabError
@@ -45,10 +45,15 @@ def _chunked(inputs: Inputs) -> Workload:
     return Workload("chunked", [inputs.tokens(1, 33)], 2, step_tokens=8)
 
 
-def _prefix(inputs: Inputs) -> Workload:
+def _cached_block(inputs: Inputs) -> int:
     block = inputs.block_tokens
     if block > LARGEST_BLOCK:
         raise LabError(f"a block of the cache holds {block} tokens, and the lab's prefixes at most {LARGEST_BLOCK}")
+    return block
+
+
+def _prefix(inputs: Inputs) -> Workload:
+    block = _cached_block(inputs)
     first = inputs.tokens(6, 2 * block + 8)
     whole_hit, partial_hit = first[: 2 * block], first[: block + 5] + inputs.tokens(7, block - 1)
     no_hit = first[block:]  # the same tokens, at other positions
@@ -99,6 +104,15 @@ def _lora(inputs: Inputs) -> Workload:
     folders = list(inputs.adapters)
     prompts = [inputs.tokens(passage, count) for passage, count in ((0, 19), (1, 7), (2, 12), (0, 19))]
     return Workload("lora", prompts, 1, arrivals={3: LATER}, adapters={0: folders[0], 2: folders[-1], 3: folders[-1]})
+
+
+def _reload(inputs: Inputs) -> Workload:
+    """One prompt under an adapter, and twice under its successor. Only the last may come from the cache."""
+    old, new = reversed(inputs.adapters)
+    prompts = [inputs.tokens(0, _cached_block(inputs) + 5)] * 3
+    return Workload(
+        "reload", prompts, 1, arrivals={1: LATER, 2: LATER}, adapters={0: old, 1: new, 2: new}, reloads=True
+    )
 
 
 def _request(inputs: Inputs) -> Workload:
@@ -153,11 +167,25 @@ class Recipe:
     is_essential: bool = False  # if it cannot run, then the model cannot
     needs_a_tower: bool = False
     needs_a_request: bool = False
+    only_if_named: bool = False
     conflicts: Mapping[str, object] = field(default_factory=dict)  # engine arguments under which it cannot
     turned_on_by: str = ""  # a user who gives this engine argument wants the feature checked, so it must happen
     obstacle: Callable[[RunConfig, bool], str | None] = lambda config, is_required: None
     is_one_sequence: bool = False  # then the position at which a fault starts is the model's, and not a schedule's
 
+
+# Most releases fail these, whatever the model, and only those who reload adapters are affected.
+_RELOAD = Recipe(
+    build=_reload,
+    happened=lambda seen: seen.adapters > 1 and seen.cached_tokens,
+    trigger="only when an adapter is reloaded under its old name",
+    tokens=lambda inputs: LARGEST_BLOCK + _SPARE_TOKENS if inputs.is_hybrid else MAX_TOKENS,
+    needs=_for_adapters,
+    starts_apart=lambda _: True,
+    only_if_named=True,
+    conflicts={"enable_lora": False, "enable_prefix_caching": False},
+    obstacle=_adapters_in_float32,
+)
 
 # The simplest comes first.
 RECIPES = {
@@ -241,5 +269,11 @@ RECIPES = {
         conflicts={"enable_lora": False, "max_num_seqs": 1, "max_loras": 1},
         turned_on_by="enable_lora",
         obstacle=_adapters_in_float32,
+    ),
+    "reload": _RELOAD,
+    "overwrite": replace(
+        _RELOAD,
+        build=lambda inputs: replace(_reload(inputs), name="overwrite", overwrites=True),
+        trigger="only when an adapter is reloaded under its old name and from its old path",
     ),
 }

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from aria_tiny_lab.core.errors import LabError, one_line
-from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.models.adapter_keys import OWN_COPY, PREFIX, meant_modules, parse_key
+from aria_tiny_lab.core.models.checkpoint import Config, Model
 from aria_tiny_lab.core.traces.trace import Trace
 
 IMAGE, ADAPTER = "image/", "adapter/"  # how the names of their attachments start
@@ -51,24 +52,38 @@ def _name_each_row(names: list[str], _: nn.Module, args: tuple, kwargs: dict) ->
     return args, kwargs | {"adapter_names": [name for name in names for _ in range(rows_each)]}
 
 
+def _peft_config(fields: dict, renamed: dict[str, str]) -> Config:
+    """`renamed` has the model's name for each module that the adapter names. Its file alone says which those are."""
+    import peft
+
+    config = peft.LoraConfig.from_peft_type(**fields | {"task_type": None, "init_lora_weights": True})
+    config.target_modules = {f"{PREFIX}{module}" for module in renamed.values()}
+    config.ensure_weight_tying = False
+    for pattern in (config.rank_pattern, config.alpha_pattern):
+        pattern |= {renamed[name]: value for name, value in pattern.items() if name in renamed}
+    return config
+
+
 def _load_adapters(model: Model, trace: Trace, undo: ExitStack) -> None:
     import peft
 
     # Given the model itself, peft would take a dense MLP's weights in an MoE model for those of fused experts.
     holder = nn.ModuleDict({"base_model": nn.ModuleDict({"model": model})})
-    for number, (name, fields) in enumerate(trace.adapters.items()):
-        config = peft.LoraConfig.from_peft_type(**fields | {"task_type": None, "init_lora_weights": True})
-        weights = adapter_weights(trace, name)
-        config.target_modules = {key.rpartition(".lora_")[0] for key in weights}
+    meant = {name: meant_modules(model, list(adapter_weights(trace, name))) for name in trace.adapters}
+    for number, (name, modules) in enumerate(meant.items()):
+        keys = {key: parsed for key in modules if (parsed := parse_key(key)) and parsed.part != OWN_COPY}
+        config = _peft_config(trace.adapters[name], {parsed.module: modules[key] for key, parsed in keys.items()})
         if number == 0:
             wrapped = peft.LoraModel(holder, config, name)
             undo.callback(wrapped.unload)
         else:
             wrapped.peft_config[name] = config
             wrapped.inject_adapter(holder, name)
-        for key, weight in weights.items():
-            matrix: Model = holder.get_submodule(f"{key.removesuffix('.weight')}.{name}")
-            matrix.weight.data = weight.to(matrix.weight.device, trace.dtype).to(matrix.weight.dtype)
+        weights = adapter_weights(trace, name)
+        for key, parsed in keys.items():
+            part, dot, rest = parsed.part.partition(".")
+            matrix = model.get_parameter(f"{modules[key]}.{part}.{name}{dot}{rest}")
+            matrix.data = weights[key].to(matrix.device, trace.dtype).to(matrix.dtype)
     names = [request.adapter or _NO_ADAPTER for request in trace.requests]
     for layer in model.modules():
         if isinstance(layer, peft.tuners.lora.LoraLayer):

@@ -94,6 +94,8 @@ def _pixel_processor(kind: Any, config: Config, own: Fields) -> Any:
     for name in ("size", "crop_size", "max_image_size"):
         if isinstance(usual.get(name), dict):
             settings[name] = _resized({key: at for key, at in usual[name].items() if at}, side, patch)
+    if "max_image_size" in settings:  # that is a tile's size, and vLLM cannot take a picture of only one tile
+        settings["size"] = {"longest_edge": 2 * side}
     settings = {name: value for name, value in settings.items() if value and name in usual}
     return kind(**settings | own)
 

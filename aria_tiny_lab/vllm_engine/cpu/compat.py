@@ -102,6 +102,16 @@ def _install_kernel_stand_ins() -> None:
     )
 
 
+def _adapter_of_each_row(given: dict[str, Vllm]) -> torch.Tensor:
+    """As the kernels read it, from lists of rows. `token_lora_mapping` is stale wherever those lists do not reach."""
+    adapters = torch.full_like(given["token_lora_mapping"], -1)
+    if not given["no_lora_flag_cpu"].item():
+        lists = (given[name].tolist() for name in ("lora_ids", "lora_token_start_loc", "num_tokens_per_lora"))
+        for adapter, start, count in zip(*lists, strict=False):
+            adapters[given["token_indices_sorted_by_lora_ids"][start : start + count].long()] = adapter
+    return adapters
+
+
 def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Callable[..., None]:
     """vLLM's LoRA kernels take only 16-bit weights, so float32 always gets the stand-in."""
     signature, wanted = inspect.signature(own), inspect.signature(stand_in).parameters
@@ -111,6 +121,7 @@ def _lora_or_own(own: Callable[..., None], stand_in: Callable[..., None]) -> Cal
         if wants_triton() and args[1][0].dtype != torch.float32:
             own(*args, **kwargs)
         else:
+            given["token_lora_mapping"] = _adapter_of_each_row(given)
             ledger.stand_in(stand_in.__name__, stand_in)(**{name: given[name] for name in wanted if name in given})
 
     return either

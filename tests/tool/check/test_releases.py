@@ -49,7 +49,7 @@ def test_a_later_release_serves_though_its_server_needs_other_packages(tmp_path)
 def test_every_workload_happens_and_passes_a_sound_moe(check, version):
     report = check(version, "mixtral", tp=2, workloads=[])
     assert {each.name: each.verdict for each in report.workloads} == dict.fromkeys(
-        RECIPES.keys() - {"image", "request"}, "rounding noise"
+        RECIPES.keys() - {"image", "request", "reload", "overwrite"}, "rounding noise"
     ), report
     assert report.provenance["versions"]["vllm"] == version and report.trigger is None
     assert "unified_attention" in report.provenance["stood_in"]
