@@ -36,6 +36,7 @@ class Case:
     config: Fields = field(default_factory=dict)  # changes to the model's config
     claims: Fields = field(default_factory=dict)  # changes to config.json once the weights are saved
     adapter: Fields = field(default_factory=dict)  # settings of a LoRA adapter, where the fault needs certain ones
+    adapter_prefix: list[str] = field(default_factory=list)  # how its keys would start, and how they do
 
     @property
     def is_in_wheels(self) -> bool:
@@ -52,6 +53,7 @@ class Case:
     def digest(self, side: str) -> str:
         """Of all that decides a side's result, so that a result goes stale when its case changes."""
         inputs = [vars(getattr(self, side)), self.check, self.model_config, self.claims, self.adapter]
+        inputs += self.adapter_prefix
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
 
 

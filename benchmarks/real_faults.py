@@ -37,15 +37,18 @@ def _options(case: Case, scratch: Path) -> Settings:
     folder.mkdir()
     config_file = folder / "config.json"
     config_file.write_text(json.dumps(case.model_config))
-    if not case.claims and not case.adapter:
+    has_adapter = case.adapter or case.adapter_prefix
+    if not case.claims and not has_adapter:
         return Settings(folder, tiny=True, **case.check)
     config = Checkpoint(case.name, folder).config
     random_model(config).save_pretrained(folder)
     config_file.write_text(json.dumps(case.model_config | case.claims))
-    if not case.adapter:
+    if not has_adapter:
         return Settings(folder, **case.check)
     plain = random_adapter(config, _ADAPTER_RANK, seed=2)
-    adapter = Adapter(plain.config | case.adapter, plain.weights)
+    usual, own = case.adapter_prefix or ("", "")
+    weights = {key.replace(usual, own): weight for key, weight in plain.weights.items()}
+    adapter = Adapter(plain.config | case.adapter, weights)
     return Settings(folder, lora=adapter.save(scratch / "adapter"), **case.check)
 
 

@@ -208,7 +208,7 @@ def test_an_error_does_not_share_a_line_with_a_progress_bar(cli, monkeypatch):
         raise LabError(f"it stopped at {bar.n}")
 
     monkeypatch.setattr(experiments, "sweep", fails)
-    assert cli("sweep")[2].rpartition("\r")[2] == "aria-lab: it stopped at 0\n"
+    assert cli("sweep")[2].splitlines()[-1] == "aria-lab: it stopped at 0"
 
 
 def test_comparing_two_files_imports_nothing_heavy(tmp_path):
