@@ -76,6 +76,12 @@ def all_logits(model: Vllm, hidden: Tensor) -> Tensor | None:
         return model.compute_logits(hidden)
 
 
+def drafter_with_weights(worker: Vllm) -> Vllm | None:
+    """Such as MTP or EAGLE. The two model runners have it under different names."""
+    drafters = (getattr(worker.model_runner, name, None) for name in ("drafter", "speculator"))
+    return next((drafter for drafter in drafters if hasattr(drafter, "model")), None)
+
+
 def place_of_worker() -> tuple[int, int]:
     """This worker's pipeline stage, and its rank within that."""
     from vllm.distributed import get_pp_group, get_tp_group

@@ -188,7 +188,8 @@ class Driver:
         """Returns the trace file of each worker that this driver has."""
         self.llm.reset_prefix_cache()
         has_pictures = any(workload.pictures for workload in workloads)
-        self.llm.collective_rpc("lab_start_recording", args=(self.identity, has_pictures))
+        allowed = next((workload.allowed_tokens for workload in workloads if workload.allowed_tokens), None)
+        self.llm.collective_rpc("lab_start_recording", args=(self.identity, has_pictures, allowed))
         requests: dict[str, object] = {}
         for workload in workloads:
             requests |= Traffic(self.llm, workload, len(requests)).run()

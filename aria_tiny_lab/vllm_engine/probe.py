@@ -140,10 +140,30 @@ class Probe:
         self._watching.close()
         return torch.cat(self._logits).numpy() if self._logits else None
 
-    def lab_start_recording(self, identity: dict[str, object], has_images: bool) -> None:
+    def _steer(self, drafter: Vllm, hooks: ExitStack, allowed: list[int] | None) -> None:
+        """A drafter may share the model's embedding, so the hooks are off while it runs.
+
+        If only some tokens are `allowed`, its drafts become a random pick of those, or none would ever be accepted.
+        """
+        propose, generator = drafter.propose, torch.Generator().manual_seed(0)
+
+        def steered(*args: object, **kwargs: object) -> object:
+            hooks.close()
+            drafts = propose(*args, **kwargs)
+            hooks.enter_context(self._recorder)
+            if allowed and isinstance(drafts, Tensor):
+                drafts.copy_(torch.tensor(allowed)[torch.randint(len(allowed), drafts.shape, generator=generator)])
+            return drafts
+
+        self._watching.enter_context(patch.object(drafter, "propose", steered))
+
+    def lab_start_recording(self, identity: dict[str, object], has_images: bool, allowed: list[int] | None) -> None:
         ledger.clear()
         self._stage, rank = compat.place_of_worker()
-        self._recorder = self._watching.enter_context(EngineRecorder(self.get_model(), identity, rank, has_images))
+        hooks = self._watching.enter_context(ExitStack())
+        self._recorder = hooks.enter_context(EngineRecorder(self.get_model(), identity, rank, has_images))
+        if drafter := compat.drafter_with_weights(self):
+            self._steer(drafter, hooks, allowed)
         self._seen: set[str] = set()  # requests, which are named by their numbers
 
         def end_step(step: compat.Step, logits: Tensor | None, padded_rows: int) -> None:
