@@ -49,7 +49,7 @@ def mirror(tmp_path):
 
     def fetch(repo, offline="0", **options):
         listing = f"print(*sorted(hub.fetch({repo!r}, **{options}).iterdir()))"
-        done = python("-c", f"{NO_PAUSES}; from aria_tiny_lab.models import hub; {listing}", offline=offline)
+        done = python("-c", f"{NO_PAUSES}; from aria_tiny_lab.core.models import hub; {listing}", offline=offline)
         return [os.path.basename(path) for path in done.stdout.split()] or done.stderr
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

@@ -12,6 +12,7 @@ from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.tool.check.adapter_faults import NOT_APPLIED, STALE
 from aria_tiny_lab.tool.check.adapters import read_adapter
 from aria_tiny_lab.tool.check.check import check_in
+from aria_tiny_lab.tool.check.saved import diagnose_file
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.tiny.tiny import random_model
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
@@ -79,6 +80,14 @@ def test_keys_that_bind_to_no_module_are_a_fault(check, tmp_path):
     assert (report.location, report.cause_kind) == (f"{LAYER}.self_attn", NOT_APPLIED)
 
 
+def test_the_trigger_names_the_setting_and_a_saved_trace_keeps_the_cause(engine, tmp_path):
+    folder, targets = adapter(tmp_path, ["down_proj"]), {"lora_target_modules": ["qkv_proj"]}
+    settings = Settings(tmp_path, workloads=["lora"], lora=folder, engine_args=targets)
+    report = check_in(engine, settings, keep_trace=folder / "trace")
+    assert report.trigger.startswith("only with a LoRA adapter; needs lora_target_modules")
+    assert diagnose_file(tmp_path, folder / "trace").cause == report.cause
+
+
 def test_a_wrong_scale_is_not_taken_for_a_missing_adapter(check, tmp_path):
     report = check("lora", lora=adapter(tmp_path, ["v_proj"], alpha_pattern={"v_proj": 64}))
     assert report.verdict == "logic bug" and report.cause_kind not in (NOT_APPLIED, STALE)
@@ -123,7 +132,7 @@ def test_an_adapter_that_fits_no_reference_is_refused(tmp_path, change, message)
 
 def test_a_model_with_mtp_drafts_is_judged(check, tmp_path):
     experts = dict(n_routed_experts=4, num_experts_per_tok=2, moe_intermediate_size=64)
-    saved(tmp_path, "glm4_moe", num_key_value_heads=2, num_nextn_predict_layers=1, **experts)
+    saved(tmp_path, "glm4_moe", head_dim=32, num_key_value_heads=2, num_nextn_predict_layers=1, **experts)
     drafts = {"method": "mtp", "num_speculative_tokens": 2}
     with pytest.raises(LabError, match="no weights for multi-token prediction"):
         check("speculative", speculative_config=drafts)
