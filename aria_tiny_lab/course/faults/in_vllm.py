@@ -75,10 +75,10 @@ FAULTS = [
     InVllm(
         switch="lora",
         name="Every request gets the first adapter",
-        file="lora/ops/triton_ops/lora_kernel_metadata.py",
-        around="{}, non_blocking=True\n        )\n\n        # token_indices",
-        right="token_lora_mapping",
-        wrong="token_lora_mapping.clamp(max=0)",
+        file="lora/punica_wrapper/punica_gpu.py",
+        around="self.token_mapping_meta.prepare_tensors({})",
+        right="self.token_lora_indices",
+        wrong="self.token_lora_indices.clamp(max=0)",
     ),
     InVllm(
         switch="image",
