@@ -39,6 +39,7 @@ class Case:
     # A fault after the logits needs a request, and a model with a tokenizer that answers it with certain tokens.
     request: Fields = field(default_factory=dict)
     says: list[str] = field(default_factory=list)
+    adapter_prefix: list[str] = field(default_factory=list)  # how its keys would start, and how they do
 
     @property
     def is_in_wheels(self) -> bool:
@@ -56,6 +57,7 @@ class Case:
         """Of all that decides a side's result, so that a result goes stale when its case changes."""
         inputs = [vars(getattr(self, side)), self.check, self.model_config, self.claims, self.adapter]
         inputs += [self.request, self.says] if self.request else []
+        inputs += self.adapter_prefix
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:12]
 
 

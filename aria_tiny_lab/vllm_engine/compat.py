@@ -70,12 +70,18 @@ def version() -> str:
 
 
 def all_logits(model: Vllm, hidden: Tensor) -> Tensor | None:
-    """For every row. LoRA's step on the head is left out: it takes only sampled rows, and no adapter here has one."""
+    """For every row. LoRA's step on the head knows the adapters of the sampled rows, so it is given all rows'."""
     processor = getattr(getattr(model, "language_model", model), "logits_processor", None)
     with ExitStack() as stack:
         if wrapper := getattr(processor, "punica_wrapper", None):
-            stack.enter_context(patch.object(wrapper, "add_lora_logits", lambda logits, *_, **__: logits))
+            stack.enter_context(patch.object(wrapper, "prompt_mapping_meta", wrapper.token_mapping_meta))
         return model.compute_logits(hidden)
+
+
+def drafter_with_weights(worker: Vllm) -> Vllm | None:
+    """Such as MTP or EAGLE. The two model runners have it under different names."""
+    drafters = (getattr(worker.model_runner, name, None) for name in ("drafter", "speculator"))
+    return next((drafter for drafter in drafters if hasattr(drafter, "model")), None)
 
 
 def place_of_worker() -> tuple[int, int]:
