@@ -54,7 +54,7 @@ def _add_check_options(add: Callable[..., object]) -> None:
     add("--ep", action="store_true", help="give each TP rank whole experts")
     add("--pp", type=int, default=1, metavar="N", help="pipeline stages (default: 1)")
     add("--tiny", action="store_true", help="fetch no weights, and check a shrunken model with random ones")
-    about = f"{', '.join(RECIPES)} (default: all that apply and fit)"
+    about = f"{', '.join(RECIPES)} (default: all that apply and fit, but for reload and overwrite)"
     add("--workload", nargs="+", action="extend", dest="workloads", metavar="NAME", help=about)
     add("--lora", metavar="FOLDER", help="an adapter that peft saved (default: seeded random ones)")
 

@@ -25,6 +25,8 @@ _BY_PLACE = {
     "compiled graph": "run the model uncompiled until this is fixed, and compile one part at a time to narrow it down.",
 }
 _BY_KIND = {
+    "adapter not applied": "compare the adapter's keys with vLLM's module names, and look at the LoRA settings.",
+    "stale adapter": "give each version of an adapter a new name, or reset the prefix cache when you reload it.",
     "overflow": "keep that value in bfloat16 or float32, which have a far wider range.",
     "other weights": "look at how that weight is loaded.",
     "ranks disagree": "look for a missing or misplaced all-reduce in that module.",

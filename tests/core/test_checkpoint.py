@@ -8,7 +8,7 @@ from transformers import logging
 
 from aria_tiny_lab import LabError
 from aria_tiny_lab.core.models.checkpoint import resolve
-from aria_tiny_lab.core.models.texts import PASSAGES, PROMPTS
+from aria_tiny_lab.core.models.texts import PASSAGES
 from aria_tiny_lab.incidents.aria.model import DONOR, tiny_aria
 
 
@@ -28,7 +28,6 @@ def test_the_shared_fraction_is_in_eighths(fraction):
 
 
 def test_coherence_is_measured_on_enough_text():
-    assert len(PROMPTS) >= 8
     assert sum(len(ids) - 1 for ids in resolve("tiny-aria").tokenizer(PASSAGES)["input_ids"]) >= 500
 
 

@@ -1,8 +1,9 @@
 """What a user's own request, and the flags of their own server, add to a check."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from aria_tiny_lab.core.dtypes import dtype_name
@@ -12,9 +13,12 @@ from aria_tiny_lab.core.models.checkpoint import Checkpoint, Model, quantization
 from aria_tiny_lab.core.models.features import is_hybrid
 from aria_tiny_lab.core.models.prompts import MAX_TOKENS, random_tokens
 from aria_tiny_lab.core.processes.engine import RunConfig
+from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import Workload
 from aria_tiny_lab.tool.check.inputs import Inputs
 from aria_tiny_lab.tool.check.settings import Settings
+from aria_tiny_lab.tool.check.workloads import RECIPES
+from aria_tiny_lab.tool.diagnosis.inputs import with_adapters
 from aria_tiny_lab.tool.logprobs.client import Client
 from aria_tiny_lab.tool.logprobs.documents import Json
 from aria_tiny_lab.tool.report import Report
@@ -81,7 +85,7 @@ def _fitted(checkpoint: Checkpoint, settings: Settings, body: Json) -> tuple[Jso
     return body, prompt + limit
 
 
-def ask_own_server(engine: VllmEngine, settings: Settings, config: RunConfig) -> list[dict[str, Any]]:
+def ask_own_server(engine: VllmEngine, settings: Settings, config: RunConfig, inputs: Inputs) -> list[dict[str, Any]]:
     """Start `vllm serve`, and put the requests to it. Returns the exchanges as JSON."""
     fitted = [_fitted(config.checkpoint, settings, body) for body in settings.requests]
     defaults: dict[str, Any] = {
@@ -92,7 +96,7 @@ def ask_own_server(engine: VllmEngine, settings: Settings, config: RunConfig) ->
         limits = {"image": images, "video": 0, "audio": 0}
         defaults |= {"language_model_only": False, "limit_mm_per_prompt": limits, "skip_mm_profiling": True}
     if settings.lora is not None:
-        defaults["enable_lora"] = True
+        defaults |= RECIPES["lora"].needs(inputs)
         arguments["lora_modules"] = [f"{_ADAPTER}={settings.lora}"]
     tokens = max(context for _, context in fitted)
     with engine.serving(
@@ -103,27 +107,28 @@ def ask_own_server(engine: VllmEngine, settings: Settings, config: RunConfig) ->
         return [asdict(exchange) for exchange in ask_all(client, [body for body, _ in fitted], adapter)]
 
 
+def _with_users_adapter(network: Model, adapted: Trace) -> AbstractContextManager[None]:
+    request = replace(adapted.requests[0], adapter=next(iter(adapted.adapters)))
+    return with_adapters(network, replace(adapted, requests=[request]))
+
+
 def with_stages(
-    report: Report, exchanges: Sequence[dict[str, Any]], config: RunConfig, inputs: Inputs, reference: Model
+    report: Report, exchanges: Sequence[dict[str, Any]], config: RunConfig, adapted: Trace | None, reference: Model
 ) -> Report:
-    """`report` is of the traces, which belong to the model's stage and can say more than its logprobs do."""
+    """`report` is of the traces, which belong to the model's stage and can say more than its logprobs do.
+
+    `adapted` is the trace of the workload lora, which holds the user's adapter.
+    """
     checkpoint = config.checkpoint
     network = reference if reference.dtype == config.dtype else checkpoint.load(config.dtype)
     arguments = config.engine_args
     has_fp8_cache = str(arguments.get("kv_cache_dtype")).startswith("fp8")
     quantised = bool(quantization_config_of(checkpoint.config) or arguments.get("quantization") or has_fp8_cache)
 
-    @contextmanager
-    def with_adapter() -> Iterator[None]:
-        import peft
-
-        wrapped = peft.PeftModel.from_pretrained(network, next(iter(inputs.adapters)))
-        try:
-            yield
-        finally:
-            wrapped.unload()
-
     saved = [Exchange(**fields) for fields in exchanges]
+    if adapted is None:  # if the workload lora failed, the report already says so
+        saved = [exchange for exchange in saved if not exchange.has_adapter]
+    with_adapter = partial(_with_users_adapter, network, adapted) if adapted else nullcontext
     stages = judge_exchanges(checkpoint, network, saved, dtype_name(config.dtype), quantised, with_adapter=with_adapter)
     before = [finding for finding in stages.findings if finding.place == PROMPT]
     after = [finding for finding in stages.findings if finding.place != PROMPT]

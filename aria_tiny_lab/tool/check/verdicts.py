@@ -43,7 +43,7 @@ class Recorded:
         recording.require_a_trace()
         summary, provenance = run_summary(run, recording), run_provenance(run, recording)
         if run.settings.requests:
-            summary["exchanges"] = ask_own_server(run.engine, run.settings, run.config)
+            summary["exchanges"] = ask_own_server(run.engine, run.settings, run.config, run.inputs)
         return cls(run.settings, run.config, run.inputs, recording.traces, summary, provenance)
 
 
@@ -120,7 +120,7 @@ def report_on(recorded: Recorded, reference: Model, narrow: Callable[[Report], L
         report = with_original(report, reference, settings.original, simplest)
     report = with_model_coverage(report, recorded.config.checkpoint, reference, traces)
     if exchanges := recorded.summary.get("exchanges"):
-        report = with_stages(report, exchanges, recorded.config, recorded.inputs, reference)
+        report = with_stages(report, exchanges, recorded.config, traces.get("lora"), reference)
     provenance = recorded.provenance | {"verdict_at_tp_1": least.verdict_at_tp_1}
     report = with_scope(report, recorded.summary, provenance, simplest)
     return replace(report, markdown=bug_report(report, settings, recorded.inputs, least.config, least.workload))

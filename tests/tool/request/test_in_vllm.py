@@ -10,6 +10,7 @@ from aria_tiny_lab.cli import run
 from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.course.bench import Bench
 from aria_tiny_lab.course.faults.in_vllm import Switches
+from aria_tiny_lab.tool.check.adapters import random_adapter
 from aria_tiny_lab.tool.check.check import check_in
 from aria_tiny_lab.tool.check.flags import with_flags
 from aria_tiny_lab.tool.check.settings import Settings
@@ -45,7 +46,8 @@ def saved(tmp_path, *requests):
 
 class TestServer:
     @pytest.fixture(scope="class")
-    def url(self, engine, folder):
+    @classmethod
+    def url(cls, engine, folder):
         with engine.serving(engine.configure(resolve(folder), 1, torch.float32, 256), PARSER) as server:
             yield server.url
 
@@ -99,3 +101,9 @@ def test_a_check_takes_a_servers_own_flags_and_its_trace_is_judged_elsewhere(eng
 def test_a_flag_that_vllm_lacks_is_refused_in_its_own_words(engine, folder):
     with pytest.raises(ValueError, match="unrecognized arguments: --no-such-flag"):
         with_flags(engine, Settings(folder), ["--no-such-flag"])
+
+
+def test_a_request_under_an_adapter_of_a_high_rank_is_clean(engine, folder, tmp_path):
+    adapter = random_adapter(resolve(folder).config, 32, seed=0).save(tmp_path / "adapter")
+    report = check_in(engine, Settings(folder, lora=adapter, requests=[TEXT | {"temperature": 0}]))
+    assert (report.verdict, report.stages["model"]) == ("rounding noise", "sound"), report
