@@ -97,7 +97,8 @@ def is_folded(cell):
 
 
 def code_cells(notebook):
-    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+    """All but the first, which only installs the package."""
+    return [cell for cell in notebook.cells if cell.cell_type == "code"][1:]
 
 
 def solutions(notebook):

@@ -12,7 +12,7 @@ from support import ROOT
 
 
 def test_every_chapter_starts_with_the_same_installer():
-    firsts = {playing.code_cells(nbformat.read(path, 4))[0].source for path in playing.NOTEBOOKS}
+    firsts = {nbformat.read(path, 4).cells[1].source for path in playing.NOTEBOOKS}
     assert len(firsts) == 1 and "%pip install" in firsts.pop()
 
 

@@ -3,6 +3,7 @@ import re
 
 import nbformat
 import pytest
+from playing import code_cells
 from support import ROOT
 
 from aria_tiny_lab import LabError
@@ -47,8 +48,8 @@ SLIPS = {
 
 def in_the_book():
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
-        cells = nbformat.read(path, 4).cells
-        setup = ast.parse(next(cell.source for cell in cells if cell.cell_type == "code"))
+        notebook = nbformat.read(path, 4)
+        cells, setup = notebook.cells, ast.parse(code_cells(notebook)[0].source)
         imports = [ast.unparse(line) for line in setup.body if isinstance(line, ast.Import | ast.ImportFrom)]
         for stub, answer in zip(cells, cells[1:], strict=False):
             if "exercise" in stub.metadata.get("tags", ()):
