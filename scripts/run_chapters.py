@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
@@ -18,6 +19,7 @@ from jupyter_cache import get_cache
 from jupyter_cache.base import CacheBundleIn
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
+from traitlets.config import Config
 
 _GIB_EACH, _MOST = 5, 4
 _RESULT = re.compile("<figure|lab-choices")
@@ -39,6 +41,11 @@ def _kernel_environment(jobs: int) -> dict[str, str]:
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
     return share | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a claim that fails stops the build
+
+
+def on_sockets_in(folder: str) -> Config:
+    """A kernel's TCP ports are picked before it binds them, and another chapter's ranks can take one in between."""
+    return Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
 
 
 class _Chapter:
@@ -73,7 +80,9 @@ class _Chapter:
     def run(self, env: dict[str, str]) -> float:
         self._go_on()
         self.started = time.monotonic()
-        self.client.execute(env=env)
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+            self.client.update_config(on_sockets_in(folder))
+            self.client.execute(env=env)
         return time.monotonic() - self.started
 
     def interrupt(self) -> None:

@@ -2,11 +2,13 @@
 
 import os
 import re
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import nbformat
 from nbclient import NotebookClient
+from run_chapters import on_sockets_in
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
 LIGHT = (1, 7, 9, 10, 15)  # under half a minute each, with no vLLM
@@ -140,8 +142,10 @@ def kernel(strict):
         return not stops[-1], "\n".join(map(_text, cell.outputs))
 
     settings = {"ARIA_LAB_STRICT": str(int(strict)), "JUPYTER_PREFER_ENV_PATH": "1"}
-    with client.setup_kernel(env=os.environ | settings):
-        yield run
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        client.update_config(on_sockets_in(folder))
+        with client.setup_kernel(env=os.environ | settings):
+            yield run
 
 
 def play(number):
