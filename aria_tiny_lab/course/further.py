@@ -10,7 +10,7 @@ from aria_tiny_lab.incidents.rms_norm.model import REAL
 
 def further_aria() -> Checkpoint:
     if (name := os.environ.get("ARIA_LAB_ARIA", "")) in ("", "tiny-aria"):
-        raise LabError("Set ARIA_LAB_ARIA to a hub id or a folder, such as rhymes-ai/Aria, to add it.")
+        raise LabError("To add it, set ARIA_LAB_ARIA to a folder, or to a name on Hugging Face such as rhymes-ai/Aria.")
     return resolve(name)
 
 

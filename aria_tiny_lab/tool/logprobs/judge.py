@@ -47,8 +47,8 @@ def _divergence(alignment: Alignment) -> list[str]:
     expected, got = (alignment.names.get(token) or token for token in (first.reference_top, first.candidate_top))
     margin = nats(first.margin, 3) if math.isfinite(first.margin) else "more than its list shows"
     return [
-        f"First divergence: {first.place}, {expected!r} against {got!r}, "
-        f"where the reference's margin is {margin}. First choices differ at {len(flips)} of the positions."
+        f"First divergence: {first.place}. The reference chooses the token {expected!r}, and the other side {got!r}. "
+        f"The reference's best token leads by {margin}. First choices differ at {len(flips)} of the positions."
     ]
 
 
@@ -104,7 +104,6 @@ def _judge(alignment: Alignment, dtype: str | None, quantised: bool, moe: bool) 
     if not blame.cause.is_fault:
         reason = replace(blame.cause, sentence=_capitalised(str(blame.cause.sentence)))
         return Report([*left_out, reason], coverage, notes, rows)
-    notes.append("Outputs cannot say which module is at fault: `aria-lab check` and `diagnose` can.")
     if not quantised:
         notes.append(reminder(evidence))
     return Report([blame.cause.at(evidence.first(blame.blamed).place), *left_out], coverage, notes, rows)

@@ -67,7 +67,9 @@ def test_one_confident_flip_is_a_fault_and_is_shown_with_its_margin(dtype):
     logits[1, 9, 3], wrong[1, 9, 4] = 30, 30
     report = compare_logprobs(logits, wrong)
     assert (report.verdict, report.location) == ("logic bug", "sequence 1, position 9")
-    assert "First divergence: sequence 1, position 9, 3 against 4, where the reference's margin is" in str(report)
+    assert "First divergence: sequence 1, position 9. The reference chooses the token 3, and the other side 4." in str(
+        report
+    )
 
 
 def test_a_small_error_is_inconclusive_until_the_dtype_is_known():
