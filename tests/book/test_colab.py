@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sysconfig
 import venv
+from pathlib import Path
 
 import colab
 import nbformat
@@ -37,7 +38,9 @@ def python_without_the_package(folder):
     """Like Colab's, it already has torch and the other large libraries."""
     venv.create(folder, symlinks=True)
     packages = next(folder.glob("lib/*/site-packages"))
-    (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    for library in Path(sysconfig.get_path("purelib")).iterdir():
+        if "aria_tiny_lab" not in library.name:
+            (packages / library.name).symlink_to(library)
     return folder / "bin" / "python", packages
 
 

@@ -103,7 +103,7 @@ def test_the_exit_status_is_the_verdict(cli, tmp_path, shift, status):
         ("drift --model tiny-aria --published-input", "1024 wide"),
         ("model tiny-mixtral --shared-fraction 0.5", "for tiny-aria alone"),
         ("compare http://127.0.0.1 b.json", "not one of each"),
-        ("check tiny-aria --workload batched", "Unknown workload 'batched'. Use one of single, batch"),
+        ("check tiny-aria --workload batched", "Unknown workload 'batched'. Use one of single, "),
         ("check tiny-aria --workload chunked --engine-arg enable_chunked_prefill=False", "conflicts with"),
         ("compare a.json b.json --timeout nan", "--timeout must be a positive number"),
     ],

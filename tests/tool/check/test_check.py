@@ -125,9 +125,9 @@ def test_the_capture_program_writes_a_trace_that_is_judged_elsewhere(tiny, tmp_p
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format_version is 2"),
-        ({"tensor_parallel": 2}, "'tensor_parallel' is unknown"),
-        ({"workloads": [{"name": "a", "prompts": [[]]}]}, "lists of token ids"),
+        ({"format_version": 2}, "format_version: Input should be 1"),
+        ({"tensor_parallel": 2}, "tensor_parallel: Extra inputs"),
+        ({"workloads": [{"name": "a", "prompts": [[]]}]}, "workloads.0.prompts.0: List should have at least 1"),
         ({"workloads": [{"name": "a", "prompts": [[10**9]]}]}, "beyond the vocabulary"),
     ],
 )

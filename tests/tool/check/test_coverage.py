@@ -11,7 +11,7 @@ from quantised_support import change_config, write_checkpoint
 from safetensors.torch import load_file, save_file
 
 from aria_tiny_lab import LabError, Trace
-from aria_tiny_lab.cli.checking import options_of
+from aria_tiny_lab.cli.checking import settings_from
 from aria_tiny_lab.cli.parser import build_parser
 from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.course.faults.in_vllm import patched
@@ -91,7 +91,7 @@ def test_a_clamp_that_vllm_ignores_is_found_at_its_published_value_and_again_fro
 
     title, command = report.markdown.partition("\n")[0], re.search("```sh\n(.*)", report.markdown)[1]
     assert tmp_path.name in title and str(tmp_path) not in report.markdown
-    again = options_of(build_parser().parse_args(shlex.split(command)[1:]))
+    again = settings_from(build_parser().parse_args(shlex.split(command)[1:]))
     assert (again.model, again.tiny, list(again.workloads)) == (tmp_path.name, True, ["single"])
     assert "vllm/model_executor/models/olmoe.py" in report.markdown
     script = report.markdown.partition("```python\n")[2]

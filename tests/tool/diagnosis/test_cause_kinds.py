@@ -109,7 +109,6 @@ def raised(logits, positions, rank, by):
     [
         ("most positions", lambda logits: logits + factors(*logits.shape)),
         ("some positions", lambda logits: logits.index_add(0, torch.tensor([9, 40]), 0.2 * factors(2, 300))),
-        ("single entries", lambda logits: raised(logits, [20], 1, 0.3)),
         ("confident choice", lambda logits: raised(logits, [9], 1, 12)),
         ("some tokens", lambda logits: logits + 0.5 * (torch.arange(300) == 7)),
     ],
@@ -119,6 +118,11 @@ def test_a_pattern_in_the_outputs_is_named(kind, change):
     logits[:, 7] = 5
     logits[9, 0] = 12
     assert compare_logprobs(logits, change(logits), "float32").cause_kind == kind
+
+
+def test_a_single_wrong_logit_is_named_where_router_flips_excuse_a_whole_position():
+    logits = 2 * torch.randn(64, 300, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert compare_logprobs(logits, raised(logits, [20], 5, 1.5), "bfloat16", moe=True).cause_kind == "single entries"
 
 
 def test_other_tokens_for_an_image_are_named():

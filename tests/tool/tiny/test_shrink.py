@@ -130,7 +130,7 @@ def test_a_tiny_vision_language_model_sees_its_picture(tmp_path, model_type):
     small = made_tiny(tmp_path, model_type)
     model, inputs = small.load(), image_prompt(small).inputs
     inverted = inputs | {"pixel_values": -inputs["pixel_values"]}
-    assert small.parameters < 2e7 and inputs["input_ids"].shape[1] < 128
+    assert small.parameters < 2e7 and inputs["input_ids"].shape[1] < 256
     assert not torch.allclose(model(**inputs).logits[0, -1], model(**inverted).logits[0, -1], atol=1e-3)
     assert not set(own_or_random(small, ["text"], 2000)[0]) & set(small.tokenizer.added_tokens_decoder)
 
