@@ -20,6 +20,7 @@ _CLASSES = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL
 _HEADERS = ("architecture", "gravest verdict", "findings", "to see it")
 _STYLE = """<style>
 .lab-directory table :is(td, th) { text-align: left; vertical-align: top; max-width: none; }
+.lab-directory td:first-child { overflow-wrap: anywhere; min-width: 7rem; }
 .lab-directory tr[hidden] { display: none !important; }
 .lab-directory .lab-table { max-height: 30rem; overflow: auto; }
 .lab-directory pre { user-select: all; }

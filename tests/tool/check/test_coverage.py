@@ -114,7 +114,7 @@ def test_a_trace_of_the_first_way_of_shrinking_meets_its_own_model(
         types = ["full_attention"] * 21 + ["sliding_attention"] * (layers - 21)
         changes = changes | {"layer_types": types}
     config_like(name, tmp_path, **changes)
-    monkeypatch.setattr(setup, "tiny_checkpoint", lambda *given: tiny_checkpoint(*given, version=1, gains={}))
+    monkeypatch.setattr(setup, "tiny_checkpoint", lambda *given, **_: tiny_checkpoint(*given, version=1, gains={}))
     check(tmp_path, tmp_path / "trace", tiny=True, engine_args={"disable_sliding_window": bool(layers)})
     trace = Trace.load(tmp_path / "trace")
     del trace.run["tiny_version"], trace.run["tiny_gains"], trace.run["check"]["not_honoured"]
