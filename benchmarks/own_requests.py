@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from measure import measure
 
-from aria_tiny_lab import compare
 from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))

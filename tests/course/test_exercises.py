@@ -73,7 +73,7 @@ def test_the_book_the_checkers_and_this_file_list_the_same_exercises():
 @pytest.mark.parametrize("name", BOOK)
 def test_the_solution_passes_and_the_stub_and_a_slip_do_not(name):
     _, stub, answer = BOOK[name]
-    solution = re.search(r"(?s)<summary>Hint<.*<summary>Solution<.*```python\n(.*)```", answer)[1]
+    solution = re.search(r"(?s)<summary>Hint<.*<summary>Solution<.*```python\n(.*?)```", answer)[1]
     old, new, advice = SLIPS[name]
     assert checked(name, solution).right
     assert not checked(name, stub).right
