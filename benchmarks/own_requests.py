@@ -26,7 +26,7 @@ def false_alarms(scratch: Path) -> None:
     model, file = talking.write_model(scratch / "model"), scratch / "requests.jsonl"
     lines = [json.dumps(talking.random_request(seed)) for seed in range(REQUESTS)]
     verdicts, outcomes = Counter(), Counter()
-    with VllmEngine() as engine, engine.serve(resolve(model), 1, torch.float32, CONTEXT) as server:
+    with VllmEngine() as engine, engine.serve(resolve(model), 1, torch.float32, tokens=CONTEXT) as server:
         for line in lines:
             file.write_text(line)
             report = compare(model, server.url, request=file)
