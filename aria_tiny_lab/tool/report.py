@@ -176,4 +176,5 @@ class Report:
 def _as_note(finding: Finding) -> str:
     if not finding.is_fault:
         return str(finding.sentence)
-    return f"There is another fault at {finding.place}: {finding.sentence or _NO_CAUSE}"
+    inside = f", in {finding.site}" if finding.site not in (None, finding.place) else ""
+    return f"There is another fault at {finding.place}{inside}: {finding.sentence or _NO_CAUSE}"
