@@ -8,7 +8,12 @@ from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Model
 
 # The layers that an engine fuses, each with its parts in the order of their rows.
-FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj"), "w13": ("w1", "w3")}
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+}
 
 
 def first_fused_part(module: str) -> str:

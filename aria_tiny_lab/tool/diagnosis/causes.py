@@ -210,18 +210,6 @@ def channel_scale(fault: Fault) -> Finding | None:
     return logic_bug("channel scale", f"a per-channel scale, {_span(excess)}.", **_scales(excess))
 
 
-def norm_weight_ignored(fault: Fault) -> Finding | None:
-    """Weights near 1 become ones when they are rounded to a bit or two, but far more often they were never loaded."""
-    weight = fault.parameter("weight") if fault.evidence.point.is_norm else None
-    if weight is None or weight.shape != fault.exact.shape[1:] or fault.evidence.error <= t.ROUNDED_SCALAR_ERROR:
-        return None
-    excess = 1 / weight - 1
-    if not fault.is_explained_by(excess * fault.exact):
-        return None
-    sentence = f"a per-channel scale, {_span(excess)}, which undoes the norm's weight, as if it was never loaded."
-    return logic_bug("channel scale", sentence, **_scales(excess))
-
-
 def shard_scale(fault: Fault) -> Finding | None:
     width = fault.exact.shape[-1]
     for shards in range(2, t.MAX_SHARDS + 1):

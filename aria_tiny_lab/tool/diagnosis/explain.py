@@ -18,9 +18,10 @@ from aria_tiny_lab.tool.diagnosis.random_rounding import could_be_random, either
 from aria_tiny_lab.tool.diagnosis.replay import Pass
 from aria_tiny_lab.tool.diagnosis.reproduce import Search
 from aria_tiny_lab.tool.diagnosis.rounding import Rounded, Rounding
+from aria_tiny_lab.tool.diagnosis.tape import Operand
 from aria_tiny_lab.tool.diagnosis.vision import place_in_tower
 from aria_tiny_lab.tool.diagnosis.wording import listed
-from aria_tiny_lab.tool.findings import UNEXPLAINED, Finding, precision_defect
+from aria_tiny_lab.tool.findings import UNEXPLAINED, Finding, logic_bug, precision_defect
 
 # What transformers' variables hold.
 _MEANINGS = {
@@ -43,8 +44,8 @@ _LISTED = 4
 _SYMPTOMS = ("position", "bias")
 
 
-def _words(search: Search, rounding: Rounding) -> str:
-    step, argument = search.steps[rounding.where], rounding.where.argument
+def _words(search: Search, operand: Operand) -> str:
+    step, argument = search.steps[operand], operand.argument
     name = step.names.get(argument, "")
     if isinstance(constant := step.arguments[argument], float):
         return f"the constant {constant:.4g}"
@@ -58,7 +59,7 @@ def _words(search: Search, rounding: Rounding) -> str:
 
 def _what(search: Search, roundings: list[Rounding]) -> str:
     """Those of one format."""
-    things, format = list(dict.fromkeys(_words(search, each) for each in roundings)), roundings[0].format
+    things, format = list(dict.fromkeys(_words(search, each.where) for each in roundings)), roundings[0].format
     if len(things) > _LISTED:
         things = [*things[: _LISTED - 1], f"{len(things) - _LISTED + 1} more values"]
     return f"{_VERBS[format.mode]} {listed(things)} {'in' if format.mode == Mode.FLUSHED else 'to'} {format}"
@@ -87,21 +88,26 @@ def reproduced(search: Search, roundings: list[Rounding]) -> Finding:
 
 
 def rounded_either_way(search: Search, rounding: Rounding) -> Finding:
-    what, bits = _words(search, rounding), rounding.format.bits + 1
+    what, bits = _words(search, rounding.where), rounding.format.bits + 1
     sentence = f"too few bits: rounding {what} to {bits} significant bits, up or down at random, gives this error."
     return precision_defect("too few bits", sentence, bits=bits)
 
 
 def out_of_range(search: Search, rounding: Rounding) -> Finding:
-    largest, format = search.largest[rounding.where], rounding.format
+    what, largest, format = _words(search, rounding.where), search.largest[rounding.where], rounding.format
     if largest < format.smallest:
-        sentence = (
-            f"underflow: {_words(search, rounding)} is at most {largest:.3g}, which is too small for {format.name}."
-        )
+        sentence = f"underflow: {what} is at most {largest:.3g}, which is too small for {format.name}."
         return precision_defect("underflow", sentence, largest=largest)
     outcome = "is clamped" if format.saturates else "becomes infinite"
-    sentence = f"overflow: {_words(search, rounding)} reaches {largest:.3g}, which {outcome} in {format.name}."
+    sentence = f"overflow: {what} reaches {largest:.3g}, which {outcome} in {format.name}."
     return precision_defect("overflow", sentence, largest=largest)
+
+
+def left_out(search: Search, factor: Operand, formula: Finding | None) -> Finding:
+    how = f"ones in place of {_words(search, factor)} give this error, as if it was never loaded or never applied."
+    if formula:
+        return replace(formula, sentence=f"{formula.sentence} A factor is left out: {how}")
+    return logic_bug("factor left out", f"a factor is left out: {how}")
 
 
 def _affected(fault: Fault) -> Evidence:
@@ -126,11 +132,17 @@ def _fits_better(formula: Finding, search: Search, roundings: list[Rounding]) ->
     return "factor" in formula.numbers and not roundings[0].block and left > t.FIT_FLOORS * search.evidence.floor
 
 
-def _rounded_constant(fault: Fault) -> Finding | None:
-    if not fault.evidence.point.factors or fault.evidence.error > t.ROUNDED_SCALAR_ERROR:
+def _rounded_gain(fault: Fault) -> Finding | None:
+    """Only two roundings look like a pure gain: that of a constant, and an underflow of every value to zero."""
+    evidence = fault.evidence
+    if not evidence.candidate.any():
+        search = Search(evidence, fault.tape(Pass.BASELINE))
+        underflow = search.out_of_range()
+        return out_of_range(search, underflow) if underflow else None
+    if not evidence.point.factors or evidence.error > t.ROUNDED_SCALAR_ERROR:
         return None
-    search = Search(fault.evidence, fault.tape(Pass.BASELINE))
-    roundings = search.of_a_constant()
+    search = Search(evidence, fault.tape(Pass.BASELINE))
+    roundings = search.of_constants()
     return reproduced(search, roundings) if roundings else None
 
 
@@ -145,6 +157,8 @@ def _reproduced(fault: Fault, formula: Finding | None) -> Finding | None:
             return out_of_range(search, rounding)
         if not math.isfinite(evidence.error):
             continue
+        if factor := search.factor_left_out():
+            return left_out(search, factor, formula)
         roundings = search.roundings()
         if roundings and not (formula and _fits_better(formula, search, roundings)):
             return reproduced(search, roundings)
@@ -165,10 +179,10 @@ def _cause(fault: Fault) -> Finding | None:
     if plain := causes.plain_to_see(fault):
         return plain
     formula = causes.formula(fault)
-    if weights := causes.other_weights(fault, formula) or causes.norm_weight_ignored(fault):
+    if weights := causes.other_weights(fault, formula):
         return weights
-    if rounding := _rounded_constant(fault) if fault.is_a_pure_gain else _reproduced(fault, formula):
-        return rounding
+    if repeated := _rounded_gain(fault) if fault.is_a_pure_gain else _reproduced(fault, formula):
+        return repeated
     # A norm that rounds its statistic scales each token, as one with a wrong formula does.
     is_statistic = formula and formula.kind == "token scale" and fault.evidence.point.is_norm
     if formula is None or (is_statistic and fault.evidence.error < t.ROUNDED_SCALAR_ERROR):

@@ -43,6 +43,7 @@ _SHIFTS = (0.823, 0.859, 0.893, 0.927, 1.079, 1.109, 1.163, 1.217)  # one for ea
 _GAINS = (0.7, 1.0, 1.4, 2.0)  # as multiples of a truncation's bias
 _PLAIN = [each for each in FORMATS if each.scale == 1 and not each.sharing]
 _USUAL = (BFLOAT16, FLOAT16, TF32, E4M3, E5M2)  # tried at every operand, where no shortlist can be made
+_SCALINGS = ("mul", "div")
 _BYTES_FOR_A_VALUE = 16  # itself, its gradient, and as much again to spare
 _ALIKE = 0.1  # of formats whose distances are this near, the plainest is named
 _SCALE_STEPS = (1.005, 1.0012, 1.0003)
@@ -69,6 +70,7 @@ class Search:
         self.sizes: dict[Operand, int] = {}  # how many values each tensor has
         self._constants: list[Operand] = []
         self._terms: dict[Operand, int] = {}
+        self._factors: dict[Operand, None] = {}  # positive tensors that scale a value, and are not 1 even in bfloat16
         self._result = self.tape.visit(self._note)
         self.fits_in_memory = _BYTES_FOR_A_VALUE * sum(self.sizes.values()) < psutil.virtual_memory().available
         if self.fits_in_memory:
@@ -86,7 +88,10 @@ class Search:
             self._constants += [operand] * (operand not in self._constants)
             return
         self.sizes[operand] = self.sizes.get(operand, 0) + value.numel()
-        least, greatest = (abs(each.item()) for each in value.aminmax())
+        lowest, highest = (each.item() for each in value.aminmax())
+        if step.operation in _SCALINGS and 0 < lowest < highest and (value.bfloat16() != 1).any():
+            self._factors[operand] = None
+        least, greatest = abs(lowest), abs(highest)
         if max(least, greatest) < torch.finfo(value.dtype).max / 2:  # or else it is a mask
             self.largest[operand] = max(self.largest.get(operand, 0), least, greatest)
         if operand.argument == 0 and (terms := terms_of(step, step.arguments | {0: value})):
@@ -243,19 +248,34 @@ class Search:
                 break
         return known if known and self._accounts_for_it_all(rows) else []
 
-    def of_a_constant(self) -> list[Rounding]:
+    def _is_constant(self, operand: Operand) -> bool:
+        """A single number, or a value on the way from the weights to a constant such as softplus(alpha)."""
+        step = self.steps[operand]
+        maker = step.maker_of(operand.argument)
+        return self.sizes[operand] == 1 or step.is_constant or bool(maker and maker.is_constant)
+
+    def of_constants(self) -> list[Rounding]:
         """One number can match by chance, so only the 16-bit formats are tried, and the match has to be close."""
         if self.evidence.error > t.ROUNDED_SCALAR_ERROR:
             return []
-        trials = [Rounding(each, operand) for operand in self._constants for each in (BFLOAT16, FLOAT16)]
-        for trial in trials:
-            left = self.left_by(self.run([trial]))
-            if (
-                left < t.EXACTLY_REPRODUCED * self.left_by(self.unchanged)
-                and left < t.LEFT_FLOORS * self.evidence.floor
-            ):
-                return [trial]
+        groups = [*([operand] for operand in self._constants), list(filter(self._is_constant, self.sizes))]
+        allowed = min(t.EXACTLY_REPRODUCED * self.left_by(self.unchanged), t.LEFT_FLOORS * self.evidence.floor)
+        for operands, format in itertools.product(filter(None, groups), (BFLOAT16, FLOAT16)):
+            trial = [Rounding(format, operand) for operand in operands]
+            if self.left_by(self.run(trial)) < allowed:
+                return trial
         return []
+
+    def factor_left_out(self) -> Operand | None:
+        """A factor near 1 becomes 1 in a format of two or three bits, but far more often it was never applied."""
+        for factor in self._factors:
+
+            def as_ones(operand: Operand, _: Step, value: Any, factor: Operand = factor) -> Any:
+                return torch.ones_like(value) if operand == factor else value
+
+            if self._leaves_only_noise(self._rows(self.tape.run(as_ones, only={factor.call_stack}))):
+                return factor
+        return None
 
     def _of_a_sum(self) -> list[Rounding]:
         """Only the first outputs of a product are summed coarsely, so the rest has to look like them in size."""
@@ -293,4 +313,4 @@ class Search:
 
     def roundings(self) -> list[Rounding]:
         """There are none if the error cannot be reproduced."""
-        return self.of_operands() or self.of_a_constant() or self._of_a_sum()
+        return self.of_operands() or self.of_constants() or self._of_a_sum()

@@ -46,6 +46,7 @@ class Step:
     names: dict[int | str, str]  # what the model's code calls the arguments
     is_in_place: bool = False
     computes: bool = True  # or else it only moves values
+    is_constant: bool = False  # it works on weights and single numbers alone, so every input gets the same from it
     sources: list["Step"] = field(default_factory=list)
 
     @property
@@ -84,6 +85,12 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
 
 def _version(value: object) -> int:
     return value._version if isinstance(value, Tensor) and not value.is_inference() else 0
+
+
+def _is_constant(step: Step) -> bool:
+    given = [value for value in step.arguments.values() if isinstance(value, Tensor)]
+    are_constants = all(isinstance(value, nn.Parameter) or value.numel() == 1 for value in given)
+    return are_constants and all(source.is_constant for source in step.sources)
 
 
 def _caller() -> tuple[int, dict[int, str]]:
@@ -135,6 +142,7 @@ class TapeRecorder(TorchFunctionMode):
         names = {key: name for key, value in given.items() if (name := self._name(value, variables))}
         step = Step(func, {}, call_stack, names)
         step.arguments = {key: _map(lambda each: self._stored(each, step), value) for key, value in given.items()}
+        step.is_constant = _is_constant(step)
         version = _version(given.get(0))
         output = func(*args, **(kwargs or {}))
         step.is_in_place = _version(given.get(0)) != version

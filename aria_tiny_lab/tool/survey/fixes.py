@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from aria_tiny_lab.core.models.checkpoint import Model
 from aria_tiny_lab.core.models.parts import FUSED
 
-_SHARD_IDS: dict[str, Sequence[Any]] = {"qkv_proj": "qkv", "gate_up_proj": (0, 1)}  # as vLLM's loaders name the parts
+
+def _parts(attribute: str) -> dict[str | int | None, str]:
+    """The checkpoint's matrices that a layer holds, by the ids that vLLM's loaders give them."""
+    if attribute not in FUSED:
+        return {None: attribute}
+    shard_ids: Sequence[str | int] = "qkv" if attribute == "qkv_proj" else range(len(FUSED[attribute]))
+    return dict(zip(shard_ids, FUSED[attribute], strict=True))
 
 
 def apply_fixes(model: Model, names: Sequence[str]) -> None:
@@ -81,7 +87,7 @@ def load_biases(model: Model) -> None:
     saved = _saved(model)
     for name, layer in model.named_modules():
         parent, _, attribute = name.rpartition(".")
-        sources = dict(zip(_SHARD_IDS.get(attribute, [None]), FUSED.get(attribute, [attribute]), strict=False))
+        sources = _parts(attribute)
         biases = {shard: saved[key] for shard, source in sources.items() if (key := f"{parent}.{source}.bias") in saved}
         if not biases or not hasattr(layer, "skip_bias_add") or layer.bias is not None:
             continue

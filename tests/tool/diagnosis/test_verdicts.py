@@ -254,6 +254,45 @@ def test_a_constant_in_bfloat16_is_a_precision_defect_and_a_wrong_one_is_a_bug()
 
 
 @both_recorders
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_constant_that_is_computed_from_weights_in_16_bits_is_a_precision_defect(dtype, recorder):
+    reference = small_model("apertus").requires_grad_(False)
+    activation = reference.model.layers[1].mlp.act_fn.float()
+    activation.alpha_p.fill_(0.2137), activation.alpha_n.fill_(-1.0371)
+    candidate = copy.deepcopy(reference)
+    own = candidate.model.layers[1].mlp.act_fn
+    own.forward = copy.deepcopy(own).to(dtype).forward
+    assert diagnose(reference, recorder(candidate, IDS)).verdict == "precision defect"
+
+
+@both_recorders
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "olmo2"])
+@pytest.mark.parametrize("spread", [0.01, 0.05, 0.2])
+def test_a_factor_near_1_that_is_left_out_is_no_rounding_to_a_few_bits(spread, kind, recorder):
+    reference = small_model(kind).requires_grad_(False)
+    neutral = float(kind != "gemma2")  # Gemma's norm multiplies by 1 + weight
+    reference.model.norm.weight.uniform_(neutral - spread, neutral + spread, generator=torch.Generator().manual_seed(0))
+    candidate = copy.deepcopy(reference)
+    unloaded = copy.deepcopy(candidate.model.norm)
+    unloaded.weight.fill_(neutral)
+    candidate.model.norm.forward = unloaded.forward
+    report = diagnose(reference, recorder(candidate, IDS))
+    assert report.verdict == "logic bug" and "factor is left out" in report.cause, report
+
+
+@pytest.mark.parametrize(
+    ("scale", "expected"), [(2.0**-30, ("precision defect", "underflow")), (1, ("logic bug", "gain"))]
+)
+def test_an_output_of_zeros_is_an_underflow_only_if_it_is_too_small_for_float16(scale, expected):
+    reference = copy.deepcopy(reference_model("llama"))
+    reference.model.layers[1].mlp.down_proj.weight.mul_(scale)
+    target = Target(copy.deepcopy(reference), 1)
+    after(target.part("mlp.down_proj"), partial(cast_to, torch.float16) if scale < 1 else torch.zeros_like)
+    report = diagnose(reference, record(target.model, IDS))
+    assert (report.verdict, report.cause_kind) == expected, report
+
+
+@both_recorders
 def test_random_rounding_is_told_from_a_formula_of_the_same_size(recorder):
     torch.manual_seed(0)
     reference, target = pair()

@@ -116,6 +116,14 @@ def test_each_of_several_causes_is_located_on_its_own(engine):
     assert set(table["undone"]) == {"rounding noise"}
 
 
+@pytest.mark.vllm
+def test_real_faults_get_the_right_class_and_go_with_their_fixes(engine):
+    verdicts = {"apertus": "precision defect", "llama4_text": "logic bug", "deepseek_v3": "logic bug"}
+    table = survey(engine, list(verdicts), [1])
+    assert table["verdict"].tolist() == list(verdicts.values())
+    assert set(table["undone"]) == {"rounding noise"}
+
+
 def row_of(engine, name, *workloads):
     architecture = next(each for each in shared_architectures(engine.runtime.folder) if each.name == name)
     return survey_row(engine, Settings("", tiny=True, workloads=workloads), architecture, timeout=600)
