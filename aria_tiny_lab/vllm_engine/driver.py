@@ -11,12 +11,13 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
+import torch
 from PIL import Image
 from vllm import LLM, RequestOutput, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.processes.engine import save_logits
 from aria_tiny_lab.core.processes.rendezvous import Rendezvous
 from aria_tiny_lab.core.reply import Reply
 from aria_tiny_lab.core.versions import provenance
@@ -131,6 +132,10 @@ if os.environ.get(SWITCH) == "1":
     provenance("cpu")  # which reads the installed versions, once for all ranks
 
 
+def _greedy(new_tokens: int, top: int | None = None) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, logprobs=top)
+
+
 def _sampled(answer: RequestOutput) -> list[int]:
     return list(answer.outputs[0].token_ids)
 
@@ -155,8 +160,8 @@ class Driver:
         self.llm = LLM(**arguments)
 
     def _run(self, prompts: list[list[int]], new_tokens: int, top: int | None = None) -> list[RequestOutput]:
-        greedy = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, logprobs=top)
-        return self.llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy, use_tqdm=False)
+        requests = [{"prompt_token_ids": ids} for ids in prompts]
+        return self.llm.generate(requests, _greedy(new_tokens, top), use_tqdm=False)
 
     def apply(self, function: Callable[[Model], object]) -> object:
         return self.llm.apply_model(function)[0]
@@ -175,15 +180,15 @@ class Driver:
             replies.append(Reply(list(_sampled(answer)), logprobs))
         return replies
 
-    def logits(self, passages: list[list[int]]) -> list[np.ndarray | None]:
-        return list(map(self._logits, passages))
-
-    def _logits(self, ids: list[int]) -> np.ndarray | None:
+    def logits(self, passages: list[list[int]]) -> None:
         """Taken from the worker, since the public API would build a Python object for every vocabulary entry."""
-        self.llm.reset_prefix_cache()  # a cached token has no logits
+        self.llm.reset_prefix_cache()  # a cached token has no logits, so each passage also gets a salt of its own
         self.llm.collective_rpc("lab_watch_logits")
-        self._run([ids[:-1]], 1)
-        return self.llm.collective_rpc("lab_logits")[0]
+        prompts = [{"prompt_token_ids": ids[:-1], "cache_salt": f"passage {n}"} for n, ids in enumerate(passages)]
+        answers = self.llm.generate(prompts, _greedy(1), use_tqdm=False)
+        lengths = {answer.request_id: len(answer.prompt_token_ids) for answer in answers}
+        if found := self.llm.collective_rpc("lab_logits", args=(lengths,))[0]:
+            save_logits(list(map(torch.from_numpy, found)), self.rendezvous)
 
     def record(self, workloads: Sequence[Workload]) -> list[str]:
         """Returns the trace file of each worker that this driver has."""

@@ -128,17 +128,22 @@ class Probe:
         self._watching.enter_context(patch.object(model, "forward", observed_forward))
 
     def lab_watch_logits(self) -> None:
-        self._logits: list[Tensor] = []
+        self._logits: dict[tuple[str, int], Tensor] = {}  # by request and position, which a preemption repeats
 
         def keep(step: compat.Step, logits: Tensor | None, _: int) -> None:
             if logits is not None and self.rank == 0:
-                self._logits.append(logits[: len(step.positions)].float().cpu())
+                places = zip(step.request_ids, step.positions.tolist(), strict=True)
+                self._logits.update(zip(places, logits.float().cpu(), strict=False))
 
         self._after_each_step(keep)
 
-    def lab_logits(self) -> np.ndarray | None:
+    def lab_logits(self, lengths: dict[str, int]) -> list[np.ndarray]:
+        """For each of those requests. Only the first rank has any."""
         self._watching.close()
-        return torch.cat(self._logits).numpy() if self._logits else None
+        rows, self._logits = self._logits, {}
+        if not rows:
+            return []
+        return [torch.stack([rows[name, at] for at in range(length)]).numpy() for name, length in lengths.items()]
 
     def _steer(self, drafter: Vllm, hooks: ExitStack, allowed: list[int] | None) -> None:
         """A drafter may share the model's embedding, so the hooks are off while it runs.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from aria_tiny_lab.core.devices import device_for
@@ -18,7 +19,7 @@ from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Checkpoint
 from aria_tiny_lab.core.processes.capacity import require_division
 from aria_tiny_lab.core.processes.ranks import Host, Ranks
-from aria_tiny_lab.core.processes.rendezvous import Collective
+from aria_tiny_lab.core.processes.rendezvous import Collective, Rendezvous
 from aria_tiny_lab.core.traces.merge import collect
 from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.core.workload import EngineArguments, Workload
@@ -65,6 +66,11 @@ class RunConfig:
         }
 
 
+def save_logits(passages: list[Tensor], rendezvous: Rendezvous) -> None:
+    """How the first rank hands them over. They run to 100 MB, which two pipes would copy several times."""
+    save_file({str(number): logits.contiguous() for number, logits in enumerate(passages)}, rendezvous.logits_file)
+
+
 class LiveEngine:
     """One started engine, which runs any number of workloads. Each rank's worker has a method for each of these."""
 
@@ -82,7 +88,11 @@ class LiveEngine:
         return self.score_all([ids])[0]
 
     def score_all(self, passages: list[list[int]]) -> list[Tensor]:
-        return [torch.from_numpy(logits).log_softmax(-1) for logits in self.ranks.call("logits", passages)[0]]
+        self.ranks.call("logits", passages)
+        file = self.ranks.rendezvous.logits_file
+        logits = load_file(file)
+        file.unlink()
+        return [logits[str(number)].float().log_softmax(-1) for number in range(len(passages))]
 
     def record(self, *workloads: Workload) -> Trace:
         """One trace of them all. Each rank hands its rows over as a trace file."""

@@ -22,6 +22,10 @@ class Rendezvous:
     def trace_file(self, rank: int) -> Path:
         return self.folder / f"trace-{rank}.safetensors"
 
+    @property
+    def logits_file(self) -> Path:
+        return self.folder / "logits.safetensors"
+
 
 class Collective(NamedTuple):
     rank: int

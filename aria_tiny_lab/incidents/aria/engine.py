@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
@@ -12,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Checkpoint
 from aria_tiny_lab.core.processes import capacity
-from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig
+from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig, save_logits
 from aria_tiny_lab.core.processes.group import Group
 from aria_tiny_lab.core.processes.ranks import Host, Ranks
 from aria_tiny_lab.core.processes.rendezvous import Rendezvous
@@ -41,7 +40,7 @@ class LabWorker:
         torch.set_grad_enabled(False)
         self.group = Group(rank, rendezvous, device)
         self.model = Aria(Weights(folder, dtype, self.group.device), self.group, shape)
-        self.dtype, self.identity, self.trace_file = dtype, identity, rendezvous.trace_file(rank)
+        self.dtype, self.identity, self.rendezvous = dtype, identity, rendezvous
 
     def apply(self, function: Callable[[Aria], object]) -> object:
         return function(self.model)
@@ -63,7 +62,7 @@ class LabWorker:
         real = new.new_ones(1, cached + len(ids), dtype=torch.bool)
         return self.model.lm_head(self.model(new, real, cache))[0]
 
-    def logits(self, passages: list[list[int]]) -> list[np.ndarray]:
+    def logits(self, passages: list[list[int]]) -> None:
         """One pass for them all. Their padding comes last, so no token sees it."""
         rows = [torch.tensor(ids[:-1], device=self.group.device) for ids in passages]
         padded = pad_sequence(rows, batch_first=True)
@@ -71,8 +70,9 @@ class LabWorker:
         for states, row in zip(hidden, rows, strict=True):
             logits = self.model.lm_head(states[: len(row)])
             if self.group.rank == 0:
-                found.append(logits.float().cpu().numpy())
-        return found
+                found.append(logits)
+        if found:
+            save_logits(found, self.rendezvous)
 
     def _record_request(
         self, recorder: EngineRecorder, number: int, prompt: list[int], workload: Workload
@@ -98,8 +98,9 @@ class LabWorker:
                 for prompt in workload.prompts:
                     sampled = self._record_request(recorder, len(requests), prompt, workload)
                     requests.append(workload.request(prompt, sampled))
-        recorder.trace(requests, self.dtype, engine="lab").save(self.trace_file)
-        return [self.trace_file]
+        file = self.rendezvous.trace_file(self.group.rank)
+        recorder.trace(requests, self.dtype, engine="lab").save(file)
+        return [file]
 
 
 class LabEngine(Engine[LiveEngine]):

@@ -1,5 +1,6 @@
 """Aria's text model, sharded over a group. Activations are [batch, tokens, hidden] and whole on every rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -64,18 +65,26 @@ class RoutedExperts(nn.Module):
         super().__init__()
         width = (weights / "fc2").shape[1]
         mine = group.my_part(width)
-        self.gate = (weights / "fc1")[:, :, mine]  # fc1 is [experts, hidden, gate | up]
-        self.up = (weights / "fc1")[:, :, width + mine.start : width + mine.stop]
-        self.down = (weights / "fc2")[:, mine, :]
+        gate = (weights / "fc1")[:, :, mine]  # fc1 is [experts, hidden, gate | up]
+        up = (weights / "fc1")[:, :, width + mine.start : width + mine.stop]
+        self.gate_up = torch.cat([gate, up], -1).unbind()
+        self.down = (weights / "fc2")[:, mine, :].unbind()
 
     def forward(self, x: Tensor, chosen: Tensor, scores: Tensor) -> Tensor:
-        out = torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            batch, token, slot = torch.where(chosen == expert)
-            rows = x[batch, token]
-            rows = (F.silu(rows @ self.gate[expert]) * (rows @ self.up[expert])) @ self.down[expert]
-            out[batch, token] += rows * scores[batch, token, slot, None]
-        return out.to(x.dtype)
+        """`chosen` and `scores` are [batch, tokens, top k]. Sorting the choices puts each expert's tokens together."""
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = experts.bincount(minlength=len(self.down)).tolist()
+        rows = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])  # a token's row, once for each of its choices
+        gate, up = by_expert(rows, self.gate_up, counts).chunk(2, -1)
+        results = by_expert(F.silu(gate) * up, self.down, counts)
+        results = results.index_select(0, order.argsort()).view(*chosen.shape, -1)  # back in the order of `chosen`
+        return (scores[..., None, :] @ results.float()).squeeze(-2).to(x.dtype)
+
+
+def by_expert(rows: Tensor, matrices: Sequence[Tensor], counts: list[int]) -> Tensor:
+    """The first `counts[0]` rows times the first matrix, the next `counts[1]` times the second, and so on."""
+    parts = zip(rows.split(counts), matrices, counts, strict=True)
+    return torch.cat([part.mm(matrix) for part, matrix, count in parts if count])
 
 
 class MoE(nn.Module):

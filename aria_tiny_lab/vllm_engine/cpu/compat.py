@@ -70,14 +70,15 @@ def _install_cuda_ops() -> None:
 
 def _stand_in_or_own(own: Callable[..., None], stand_in: Callable[..., None], ignored: Collection[str]) -> Callable:
     """The stand-in takes a call only if it knows every argument that is not at its default."""
-    signature, known = inspect.signature(own), inspect.signature(stand_in).parameters
+    defaults = {name: parameter.default for name, parameter in inspect.signature(own).parameters.items()}
+    known = inspect.signature(stand_in).parameters
 
     def is_default(name: str, value: object) -> bool:
-        return not isinstance(value, torch.Tensor) and value == signature.parameters[name].default
+        return not isinstance(value, torch.Tensor) and value == defaults.get(name, inspect.Parameter.empty)
 
     @functools.wraps(own)
     def either(*args: object, **kwargs: object) -> None:
-        given = signature.bind(*args, **kwargs).arguments
+        given = dict(zip(defaults, args, strict=False)) | kwargs
         used = {name: value for name, value in given.items() if name not in ignored and not is_default(name, value)}
         if not wants_triton() and used.keys() <= known.keys():
             with suppress(stand_ins.NeedsTheKernel):

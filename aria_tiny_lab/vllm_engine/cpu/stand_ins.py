@@ -4,7 +4,7 @@ Each has the arguments of the function that launches the kernel. A call that use
 KV caches are [blocks, block_size, kv_heads, head_dim]; queries, keys and values are [tokens, heads, head_dim].
 """
 
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -60,26 +60,34 @@ def attention(
     if causal is not True or k.dtype != q.dtype:
         raise NeedsTheKernel
     starts, (block_size, kv_heads) = cu_seqlens_q.tolist(), k.shape[1:3]
-    for request, length in enumerate(seqused_k.tolist()):
-        rows = slice(starts[request], starts[request + 1])
-        queries = q[rows].transpose(0, 1).float()
-        first = 0 if window_size[0] < 0 else max(0, length - queries.shape[1] - window_size[0])
-        positions = torch.arange(first, length)  # of the keys that some query sees; earlier blocks may be gone
-        slots = block_table[request, positions // block_size].long(), positions % block_size
-        keys, values = (cache[slots].transpose(0, 1).float() for cache in (k, v))
-        keys, values = (each.repeat_interleave(len(queries) // kv_heads, 0) for each in (keys, values))
-        back = torch.arange(length - queries.shape[1], length)[:, None] - positions  # how far back each key is
-        scores = queries @ keys.mT * softmax_scale
+    counts = [stop - start for start, stop in pairwise(starts[: len(seqused_k) + 1])]
+    requests = slice(0, 0)
+    for count, run in groupby(counts):  # neighbours with as many queries, as in decoding, are taken together
+        requests = slice(requests.stop, requests.stop + len(list(run)))
+        if not count:
+            continue
+        rows, lengths = slice(starts[requests.start], starts[requests.stop]), seqused_k[requests, None]
+        span = int(lengths.max())  # of the keys that some query sees. Blocks before a window may be gone
+        span = span if window_size[0] < 0 else min(span, count + window_size[0])
+        positions = lengths + torch.arange(-span, 0)  # [requests, span]; a shorter request starts below 0
+        held = positions.clamp_min(0)
+        slots = block_table[requests].gather(1, held // block_size).long(), held % block_size
+        keys, values = (cache[slots].transpose(1, 2).float() for cache in (k, v))  # [requests, kv_heads, span, width]
+        queries = q[rows].unflatten(0, (-1, count)).transpose(1, 2).float()  # [requests, heads, count, width]
+        by_kv_head = (len(queries), kv_heads, queries.shape[1] // kv_heads * count, -1)
+        scores = (queries.reshape(by_kv_head) @ keys.mT).view(*queries.shape[:3], span) * softmax_scale
+        back = torch.arange(span - count, span)[:, None] - torch.arange(span)  # how far back each key is
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
             scores -= alibi_slopes[:, None, None] * back
-        scores.masked_fill_(back < 0, -torch.inf)
+        scores.masked_fill_((back < 0) | (positions < 0)[:, None, None], -torch.inf)
         if window_size[0] >= 0:
             scores.masked_fill_(back > window_size[0], -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks.float()[:, None, None].expand(-1, queries.shape[1], 1)], -1)
-        out[rows] = (scores.softmax(-1)[..., : len(positions)] @ values).transpose(0, 1)
+            scores = torch.cat([scores, sinks.float()[:, None, None].expand(len(scores), -1, count, 1)], -1)
+        mixed = scores.softmax(-1)[..., :span].reshape(by_kv_head) @ values
+        out[rows] = mixed.view(*queries.shape[:3], -1).transpose(1, 2).flatten(0, 1)
 
 
 # The first chooses the output's dtype, which C has too. The others say what the scales' shapes do.
@@ -126,18 +134,21 @@ def expert_products(
     else:
         blocks = sorted_token_ids, expert_ids, num_tokens_post_padded
         pairs, experts = pairs_and_experts(*blocks, config["BLOCK_SIZE_M"], count)
-    inputs, products, start = A[pairs // top_k].float(), torch.zeros(len(pairs), out.shape[1], dtype=torch.float32), 0
+    inputs = A.index_select(0, pairs // top_k).float()
+    products = torch.empty(len(pairs), out.shape[1], dtype=torch.float32)
+    runs = [(expert, len(list(run))) for expert, run in groupby(experts.tolist())]
+    sizes = [size for _, size in runs]
     matrices = B.data.mT  # a plain tensor: vLLM's parameters pass every operation through Python
-    for expert, run in groupby(experts.tolist()):
-        rows = slice(start, start + len(list(run)))
-        if expert >= 0:
-            torch.mm(inputs[rows], matrices[expert].float(), out=products[rows])
-            if B_bias is not None:
-                products[rows] += B_bias[expert]
-        start = rows.stop
+    for (expert, _), rows, result in zip(runs, inputs.split(sizes), products.split(sizes), strict=True):
+        if expert < 0:
+            result.zero_()
+            continue
+        torch.mm(rows, matrices[expert].float(), out=result)
+        if B_bias is not None:
+            result += B_bias[expert]
     if mul_routed_weight:
-        products *= topk_weights.flatten()[pairs, None]
-    out[pairs] = products.to(out.dtype)
+        products *= topk_weights.flatten().index_select(0, pairs)[:, None]
+    out.index_copy_(0, pairs, products.to(out.dtype))
 
 
 def lora_shrink(
