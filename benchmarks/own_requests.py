@@ -11,6 +11,7 @@ from measure import measure
 
 from aria_tiny_lab.core.models.checkpoint import resolve
 from aria_tiny_lab.core.models.hub import DONOR
+from aria_tiny_lab.core.progress import progress
 from aria_tiny_lab.tool.compare import compare
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
@@ -27,7 +28,7 @@ def false_alarms(scratch: Path) -> None:
     lines = [json.dumps(talking.random_request(seed)) for seed in range(REQUESTS)]
     verdicts, outcomes = Counter(), Counter()
     with VllmEngine() as engine, engine.serve(resolve(model), 1, torch.float32, tokens=CONTEXT) as server:
-        for line in lines:
+        for line in progress(lines, "Sound requests", unit="request"):
             file.write_text(line)
             report = compare(model, server.url, request=file)
             verdicts[str(report.verdict)] += 1

@@ -26,7 +26,6 @@ _ASSERT_CUDA = ("mamba.ops.scatter_states", "mamba.ops.gather_initial_states", "
 _DELTA_RULE = (".fla.ops.chunk", ".flash_linear_attention.ops.chunk")
 _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
-    "distributed.device_communicators.shm_broadcast",
     "distributed.elastic_ep.elastic_execute",
     "entrypoints.common.cli_args",
     "model_executor.layers.quantization.online.base",
@@ -227,6 +226,12 @@ def _answer_for_a_gpu() -> None:
     torch.compiler.set_stance("force_eager")  # helpers under @torch.compile would call a C++ compiler
 
 
+def _sleep_between_messages() -> None:
+    """A process that waits for another spins for a second first, which takes a core from the ranks."""
+    waiter = _module("distributed.device_communicators.shm_broadcast").SpinCondition
+    waiter.__init__ = functools.partialmethod(waiter.__init__, busy_loop_s=0)
+
+
 @functools.cache
 def install() -> None:
     _install_cuda_ops()
@@ -236,6 +241,7 @@ def install() -> None:
     _keep_weights_unpacked()
     _choose_triton()
     _answer_for_a_gpu()
+    _sleep_between_messages()
 
 
 def prepare_runner(worker: Vllm) -> None:
