@@ -18,28 +18,26 @@ from aria_tiny_lab.vllm_engine.engine import VllmEngine
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import talking
 
-REQUESTS, CONTEXT, PAIRS = 200, 256, 2
+REQUESTS, ALONE, CONTEXT, PAIRS = 200, 20, 256, 2
 CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0.7, "max_tokens": 16}
 
 
 def false_alarms(scratch: Path) -> None:
-    """Each request is judged by itself, and then all together, where their draws are pooled."""
+    """A fault or a stage that is not judged, in any one request, shows in the report of the file that holds it.
+
+    The first few are also sent alone. The tool then asks for over 100 further draws, which a CPU takes long to give.
+    """
     model, file = talking.write_model(scratch / "model"), scratch / "requests.jsonl"
     lines = [json.dumps(talking.random_request(seed)) for seed in range(REQUESTS)]
-    verdicts, outcomes = Counter(), Counter()
     with VllmEngine() as engine, engine.serve(resolve(model), 1, torch.float32, tokens=CONTEXT) as server:
-        for line in progress(lines, "Sound requests", unit="request"):
-            file.write_text(line)
-            report = compare(model, server.url, request=file)
-            verdicts[str(report.verdict)] += 1
-            outcomes.update(report.stages.items())
-            if report.verdict != "rounding noise":
-                print(line, report, sep="\n")
         file.write_text("\n".join(lines))
         together = compare(model, server.url, request=file)
-    print(f"{REQUESTS} sound requests: {dict(verdicts)}; all together: {together.verdict}")
-    for (stage, outcome), count in outcomes.items():
-        print(f"  {stage}: {outcome} in {count}")
+        print(f"{REQUESTS} sound requests in one file: {together}", flush=True)
+        verdicts: Counter[str] = Counter()
+        for line in progress(lines[:ALONE], "Sending each alone", unit="request"):
+            file.write_text(line)
+            verdicts[str(compare(model, server.url, request=file).verdict)] += 1
+    print(f"The first {ALONE}, each alone: {dict(verdicts)}")
 
 
 def cost(scratch: Path) -> None:

@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 from colab import colab_link, write_with_repository
 from docutils import nodes
+from run_module import run_module
 from search_index import build_index
 
 NOT_RUN = "ARIA_LAB_NOT_RUN"  # the chapters that a partial build shows without results
@@ -96,8 +96,8 @@ def _say_if_not_run(app: Any, page: nodes.document) -> None:
 
 def _offer_colab(app: Any, page: nodes.document, name: str) -> None:
     folder, _, chapter = name.partition("/")
-    link = colab_link(repository(Path(app.srcdir)), chapter)
-    if folder == "notebooks" and link:
+    link = folder == "notebooks" and colab_link(repository(Path(app.srcdir)), chapter)
+    if link:
         reference = nodes.reference(text="Open in Colab", refuri=link)
         page.next_node(nodes.section).insert(1, nodes.paragraph("", "", reference, classes=["lab-colab"]))
 
@@ -109,10 +109,7 @@ def _add_downloads_and_index(app: Any, error: Exception | None) -> None:
     for offered in (site / "_sources" / "notebooks").glob("*.ipynb"):
         if (source := root / "notebooks" / offered.name).exists():
             write_with_repository(source, offered, repository(root))
-    archive = [sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory", str(site)]
-    done = subprocess.run(archive, cwd=root, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"hatchling failed:\n{done.stdout}{done.stderr}")
+    run_module("hatchling", "build", "--target", "sdist", "--directory", str(site), folder=root)
     build_index(site)
 
 

@@ -1,11 +1,10 @@
 """Build the book's search index with Pagefind, from a copy of the pages that is marked up for it."""
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from bs4 import BeautifulSoup
+from run_module import run_module
 
 _NOT_SEARCHED = (
     ".headerlink, .lab-neighbours, .lab-colab, .lab-slider label, .lab-directory label, .math",  # furniture
@@ -43,6 +42,4 @@ def build_index(site: Path) -> None:
             f"--exclude-selectors={', '.join(_NOT_SEARCHED)}",
             "--include-characters=-_",  # so that the flag --tiny is not the word in tiny-aria
         ]
-        done = subprocess.run([sys.executable, "-m", "pagefind", *options], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"pagefind failed:\n{done.stdout}{done.stderr}")
+        run_module("pagefind", *options)

@@ -56,3 +56,7 @@ class Workload:
         """All the tokens that a prompt was run on, and its entry in a trace."""
         entry = Request(len(prompt), self.name, sampled, self.allowed_for(number), reused_blocks)
         return prompt + sampled[: self.decode_steps], entry
+
+
+def has_fp8_cache(engine_args: EngineArguments) -> bool:
+    return str(engine_args.get("kv_cache_dtype")).startswith("fp8")

@@ -9,13 +9,12 @@ from transformers.models.auto import modeling_auto
 
 from aria_tiny_lab.course.page import show_html
 from aria_tiny_lab.course.survey_pages import finding_anchor, finding_title, reason_anchor
-from aria_tiny_lab.tool.findings import Verdict
+from aria_tiny_lab.tool.findings import BY_GRAVITY, Verdict
 from aria_tiny_lab.tool.survey.architectures import CONFIGS
 from aria_tiny_lab.tool.survey.findings import cited_in, seen_in
 from aria_tiny_lab.tool.survey.results import Results
 
 NAMES: dict[str, str] = tomllib.loads((CONFIGS / "names.toml").read_text("utf-8"))
-_GRAVEST_FIRST = (Verdict.LOGIC, Verdict.PRECISION, Verdict.INCONCLUSIVE, Verdict.NOISE)
 _CLASSES = (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 _HEADERS = ("architecture", "gravest verdict", "findings", "to see it")
 _STYLE = """<style>
@@ -55,7 +54,7 @@ class Entry:
 def entries_of(architecture: str, runs: list[Results]) -> list[Entry]:
     """The gravest comes first. Among equals, the order of the runs is kept."""
     entries = [Entry(architecture, run) for run in runs if architecture in run.rows]
-    return sorted(entries, key=lambda entry: _GRAVEST_FIRST.index(entry.verdict))
+    return sorted(entries, key=lambda entry: BY_GRAVITY.index(entry.verdict), reverse=True)
 
 
 def _verdict_cell(entries: list[Entry]) -> str:

@@ -24,6 +24,9 @@ class Verdict(StrEnum):
         return self in (Verdict.PRECISION, Verdict.LOGIC)
 
 
+BY_GRAVITY = (Verdict.NOISE, Verdict.INCONCLUSIVE, Verdict.PRECISION, Verdict.LOGIC)
+
+
 @dataclass(frozen=True)
 class Coverage:
     comparisons: int = 0

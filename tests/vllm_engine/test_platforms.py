@@ -17,7 +17,7 @@ from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.experiment import sweep
 from aria_tiny_lab.tool.survey.architectures import CONFIGS
 from aria_tiny_lab.tool.tiny.tiny import tiny_checkpoint
-from aria_tiny_lab.vllm_engine import engine as vllm, platforms
+from aria_tiny_lab.vllm_engine import engine as vllm, platforms, releases
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
 GIB = 2**30
@@ -83,12 +83,32 @@ def test_on_a_gpu_the_report_says_when_float32_or_a_tiny_model_changes_the_kerne
     assert said(small_aria, torch.bfloat16) == said(tiny, torch.float32, "cpu") == ""
 
 
-def test_cuda_gets_true_float32_and_only_the_memory_that_it_needs(box, given):
+def test_the_share_of_a_gpu_follows_the_model_and_fits_in_what_is_free(box, given):
     box(2, VLLM_ROCM_USE_AITER="1")
     environment, arguments = given(torch.float32, 2)
-    assert environment["TRITON_F32_DEFAULT"] == "ieee" and not any("AITER" in name for name in environment)
-    assert 0 < arguments["gpu_memory_utilization"] <= 0.02 and "ir_op_priority" not in arguments
-    assert arguments["worker_cls"].endswith("GpuWorker")
+    assert not any("AITER" in name for name in environment) and "ir_op_priority" not in arguments
+    longer = given(torch.float32, 2, max_model_len=2**22)[1]
+    assert 0 < arguments["gpu_memory_utilization"] < longer["gpu_memory_utilization"] <= 1 / 4
+
+
+@pytest.mark.triton
+def test_the_installed_triton_reads_our_request_for_true_float32(box, given, monkeypatch):
+    from triton import knobs
+
+    box(1)
+    assert knobs.language.fp32_default is None
+    for name, value in given(torch.float32)[0].items():
+        monkeypatch.setenv(name, value)
+    assert knobs.language.fp32_default == "ieee"
+
+
+@pytest.mark.vllm
+def test_vllm_knows_every_variable_that_we_set_for_a_gpu(box, given):
+    box(2, "gfx942", VLLM_ROCM_USE_AITER="1")
+    ours = [name for name in given(torch.float32, 2)[0] if name.startswith("VLLM_")]
+    source = (releases.overlay(releases.parse("0.35.0")) / "vllm/envs.py").read_text("utf-8")
+    assert any("AITER" in name for name in ours)
+    assert [name for name in ours if f'"{name}"' not in source] == []
 
 
 @pytest.mark.parametrize(("dtype", "moe"), [(torch.float32, "0"), (torch.bfloat16, None)])

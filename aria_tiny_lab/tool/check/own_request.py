@@ -14,7 +14,7 @@ from aria_tiny_lab.core.models.features import is_hybrid
 from aria_tiny_lab.core.models.prompts import MAX_TOKENS, random_tokens
 from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.core.traces.trace import Trace
-from aria_tiny_lab.core.workload import Workload
+from aria_tiny_lab.core.workload import Workload, has_fp8_cache
 from aria_tiny_lab.tool.check.inputs import Inputs
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.check.workloads import RECIPES
@@ -122,8 +122,9 @@ def with_stages(
     checkpoint = config.checkpoint
     network = reference if reference.dtype == config.dtype else checkpoint.load(config.dtype)
     arguments = config.engine_args
-    has_fp8_cache = str(arguments.get("kv_cache_dtype")).startswith("fp8")
-    quantised = bool(quantization_config_of(checkpoint.config) or arguments.get("quantization") or has_fp8_cache)
+    quantised = bool(
+        quantization_config_of(checkpoint.config) or arguments.get("quantization") or has_fp8_cache(arguments)
+    )
 
     saved = [Exchange(**fields) for fields in exchanges]
     if adapted is None:  # if the workload lora failed, the report already says so

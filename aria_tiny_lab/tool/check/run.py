@@ -18,7 +18,7 @@ from aria_tiny_lab.core.processes.engine import RunConfig
 from aria_tiny_lab.core.processes.ranks import RankFailure
 from aria_tiny_lab.core.progress import phase
 from aria_tiny_lab.core.traces.trace import Trace
-from aria_tiny_lab.core.workload import EngineArguments
+from aria_tiny_lab.core.workload import EngineArguments, has_fp8_cache
 from aria_tiny_lab.tool.check.adapters import read_adapter
 from aria_tiny_lab.tool.check.checkable import require_a_decoder, require_draft_weights, require_drafts_fit_tiny
 from aria_tiny_lab.tool.check.inputs import Inputs
@@ -113,8 +113,7 @@ class Run:
 def needs_triton(checkpoint: Checkpoint, engine_args: EngineArguments) -> bool:
     """Plain PyTorch stands in for none of these kernels."""
     text = checkpoint.text_config
-    has_fp8_cache = str(engine_args.get("kv_cache_dtype")).startswith("fp8")
-    return features.is_hybrid(text) or features.has_latent_attention(text) or has_fp8_cache
+    return features.is_hybrid(text) or features.has_latent_attention(text) or has_fp8_cache(engine_args)
 
 
 def require_possible(settings: Settings) -> Checkpoint:

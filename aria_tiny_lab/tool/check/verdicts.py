@@ -19,12 +19,10 @@ from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.check.workloads import RECIPES
 from aria_tiny_lab.tool.diagnose import diagnose
 from aria_tiny_lab.tool.diagnosis.wording import listed
-from aria_tiny_lab.tool.findings import Coverage, Finding, Verdict, doubt
+from aria_tiny_lab.tool.findings import BY_GRAVITY, Coverage, Finding, Verdict, doubt
 from aria_tiny_lab.tool.quantisation.checking import with_original
 from aria_tiny_lab.tool.report import Report, WorkloadVerdict
 from aria_tiny_lab.vllm_engine.recording import Recording
-
-_BY_GRAVITY = (Verdict.NOISE, Verdict.INCONCLUSIVE, Verdict.PRECISION, Verdict.LOGIC)
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def judge_workloads(reference: Model, traces: dict[str, Trace], required: bool |
     reports = {name: _judge(name, reference, trace) for name, trace in traces.items()}
     clean = [name for name in reports if name in RECIPES and not reports[name].findings]
     missed = {name: _did_not_happen(name) for name in clean if not RECIPES[name].happened(reports[name].coverage)}
-    lead = max(reports.values(), key=lambda report: _BY_GRAVITY.index(report.verdict))
+    lead = max(reports.values(), key=lambda report: BY_GRAVITY.index(report.verdict))
     reports |= {name: reports[name].adding(finding) for name, finding in missed.items()}
 
     verdicts = {name: report.verdict for name, report in reports.items() if name not in missed}
