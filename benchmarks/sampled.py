@@ -4,6 +4,7 @@ A rollout decodes with a cache, and a trainer scores the same tokens in one pass
 pool of them serves all seeds: a seed picks 8 of its sequences, and draws a fresh token at each of their positions.
 """
 
+import argparse
 import subprocess
 import sys
 import time
@@ -47,9 +48,9 @@ def draw(logprobs: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(totals, torch.rand(len(totals), count, generator=generator) * totals[:, -1:])
 
 
-def pool(name: str, sequences: int) -> dict[str, Tensor]:
+def pool(name: str, sequences: int, seed: int) -> dict[str, Tensor]:
     """The logits of the rollout and of two trainers, each [sequences, tokens, vocabulary]."""
-    checkpoint, generator = resolve(name), torch.Generator().manual_seed(0)
+    checkpoint, generator = resolve(name), torch.Generator().manual_seed(seed)
     model = checkpoint.load(torch.bfloat16)
     model.config._experts_implementation = "eager"  # the one that Float32Products reaches
     texts = [prompt(checkpoint.tokenizer, number) for number in range(sequences)]
@@ -177,8 +178,11 @@ def speed() -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pool-seed", type=int, default=1, help="the limits were set on the rollouts of seed 0")
+    pool_seed = parser.parse_args().pool_seed
     torch.set_grad_enabled(False)
     speed()
     for name, sequences in POOLS.items():
         print(name)
-        judge(pool(name, sequences), has_experts(resolve(name).text_config))
+        judge(pool(name, sequences, pool_seed), has_experts(resolve(name).text_config))

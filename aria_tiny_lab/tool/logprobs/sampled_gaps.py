@@ -23,8 +23,9 @@ UNCERTAIN = -0.2
 MEAN_GAP = {"bfloat16": 0.075, "float16": 0.01, "float32": FLOAT32_STEP}
 # Routers raise that limit by this factor in 16 bits, since rounding can change a token's experts. Granite gives 0.062.
 WITH_ROUTERS = 1.3
-# Any group may hold one such flip besides, of this many nats. One of Granite's tokens in a thousand moves further.
-ONE_FLIP = 0.5
+# Any group may hold one such flip besides, of this many nats. One of Granite's tokens in a thousand moves by over 0.5,
+# and a flip moves the tokens after it too.
+ONE_FLIP = 0.75
 # A part of a run may have this many times the whole run's mean gap. SmolLM2's worst sequence has 2.0.
 UNEVEN = 2.5
 # A sequence's log-odds may move this many times as far as those of the others, besides chance. With routers
