@@ -20,6 +20,7 @@ from aria_tiny_lab.tool.findings import Coverage, Finding, doubt, logic_bug
 from aria_tiny_lab.tool.prompt import with_prompt_fault
 from aria_tiny_lab.tool.quantisation.checking import quantisation_notes
 from aria_tiny_lab.tool.report import Report, WorkloadVerdict
+from aria_tiny_lab.tool.request.reading import image_parts
 from aria_tiny_lab.tool.tiny.images import sees_images
 from aria_tiny_lab.tool.tiny.tiny import SEED
 from aria_tiny_lab.vllm_engine import platforms
@@ -52,7 +53,8 @@ def _not_run(run: Run, traces: Iterable[Trace]) -> list[str]:
     traces, config = list(traces), run.config.checkpoint.config
     left_out = [*run.dropped, *platforms.not_exercised(run.config, run.engine.local)]
     if sees_images(config) and not any(request.has_image for trace in traces for request in trace.requests):
-        left_out.append("images")
+        is_asked_for = any(any(image_parts(body)) for body in run.settings.requests)
+        left_out.append("the modules under an image (--workload image)" if is_asked_for else "images")
     if config is not run.config.checkpoint.text_config:
         left_out.append("video and audio inputs")
     ran = {request.workload for trace in traces for request in trace.requests}
@@ -63,7 +65,8 @@ def _not_run(run: Run, traces: Iterable[Trace]) -> list[str]:
         left_out += ["the prompt's logprobs under the adapter (--request)"] * (not run.settings.requests)
     longest = max(trace.input_ids.shape[1] for trace in traces)
     beyond = [f"{name} is {at}" for name, at in lengths.thresholds(run.inputs.fields).items() if at >= longest]
-    left_out.append(f"positions past {longest}" + (f" ({', '.join(beyond)})" if beyond else ""))
+    positions = "the modules at positions" if run.settings.requests else "positions"  # logprobs cover a whole request
+    left_out.append(f"{positions} past {longest}" + (f" ({', '.join(beyond)})" if beyond else ""))
     if not quantisation_notes(run.config):
         left_out.append("quantisation")
     return [*left_out, "compiled graphs"]
