@@ -43,7 +43,7 @@ def workload_table(run: Results) -> pd.DataFrame:
 
 def _test_of(blame: KnownCause, rows: list[Row]) -> str:
     if not (blame.control or blame.fix):
-        return "No control ran: we only read the source."
+        return "The survey itself ran no control for this cause."
     clean = sum(bool(row["control"]) and row["control"]["verdict"] == Verdict.NOISE for row in rows)
     what = f"with {', '.join(blame.control)} changed" if blame.control else "with that code fixed"
     return f"Control: {clean} of {len(rows)} give rounding noise {what}."

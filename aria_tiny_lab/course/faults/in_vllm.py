@@ -31,7 +31,7 @@ FAULTS = [
     InVllm(
         switch="chunked",
         name="A chunk's context is cut to whole blocks",
-        tell="It starts where a chunk first begins inside a block.",
+        tell="The error starts at the first chunk that begins in the middle of a block.",
         file=_BACKEND,
         around="seqused_k={},",
         right="seqused_k",
