@@ -36,7 +36,8 @@ def _pools(checkpoint: Checkpoint, arguments: EngineArguments) -> bool:
         return False
     overrides, config = arguments.get("hf_overrides"), checkpoint.config
     names = (isinstance(overrides, dict) and overrides.get("architectures")) or config.architectures or []
-    has_no_head = MODEL_MAPPING_NAMES.get(config.model_type) in names and _is_causal(config)
+    base = MODEL_MAPPING_NAMES.get(config.model_type)  # for a few types, such as Llama 4, that is the one with a head
+    has_no_head = base in names and _is_causal(config) and base != model_class(config).__name__
     return has_no_head or any(map(_POOLS.search, names)) or (checkpoint.folder / hub.POOLING_MODULES).exists()
 
 

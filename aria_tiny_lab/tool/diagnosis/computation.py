@@ -175,7 +175,14 @@ def _doubts(rows: Sequence[Row], coverage: Coverage) -> list[Finding]:
     return doubts
 
 
-def _faults(replay: Replay, judge: Judge, fault_at: Callable[..., Fault]) -> tuple[list[Finding], list[str]]:
+def _may_be_carried_over(rounding: Finding, later: Finding, error: float) -> bool:
+    """Modules that were not compared were not forced either, so their roundings all add up in whatever follows."""
+    return later.kind is None and error < t.TOO_LARGE * 2.0 ** -rounding.numbers.get("bits", math.inf)
+
+
+def _faults(
+    replay: Replay, judge: Judge, fault_at: Callable[..., Fault], has_gaps: bool
+) -> tuple[list[Finding], list[str]]:
     """The first, with remarks on it. If that one is a rounding, a far larger fault later on may still be a bug."""
     assert judge.first_fault and judge.largest_fault
     first = judge.first_in_prefill or judge.first_fault  # the prefill ran first
@@ -184,7 +191,8 @@ def _faults(replay: Replay, judge: Judge, fault_at: Callable[..., Fault]) -> tup
     is_far_larger = largest is not first and not largest.error <= t.TOO_LARGE * first.error  # or it is NaN
     if findings[0].gravity == Gravity.LOST_BITS and is_far_larger:
         later = explain(fault_at(largest, prefill_is_right=not judge.first_in_prefill))
-        if later.gravity == Gravity.WRONG_RESULT:
+        is_carried_over = has_gaps and _may_be_carried_over(findings[0], later, largest.error)
+        if later.gravity == Gravity.WRONG_RESULT and not is_carried_over:
             return [*findings, later], []
     remarks = [wording.size_of_fault(first, judge.rows)]
     if first is not judge.first_fault:
@@ -202,7 +210,7 @@ def _replay_and_judge(replay: Replay, weights: list[WeightSample], more_causes: 
     coverage = coverage_of(trace) + Coverage(comparisons=len(judge.rows), dropped=dropped)
     remarks = wording.what_was_compared(trace, judge.rows, coverage)
     if judge.first_fault:
-        findings, about_them = _faults(replay, judge, fault_at)
+        findings, about_them = _faults(replay, judge, fault_at, has_gaps=bool(dropped))
         remarks = about_them + remarks
     elif bad_sample := wrong_sample(trace):
         findings = [bad_sample.at("sampler")]

@@ -3,10 +3,12 @@
 import json
 
 import pytest
+from transformers import AutoConfig
+from transformers.models.auto import modeling_auto
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import resolve
-from aria_tiny_lab.tool.check.checkable import require_a_decoder
+from aria_tiny_lab.tool.check.checkable import _pools, require_a_decoder
 from aria_tiny_lab.tool.check.run import require_possible
 from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.survey.architectures import CONFIGS
@@ -78,3 +80,13 @@ def test_a_tiny_models_picture_is_cut_into_tiles(tmp_path):
     (tmp_path / "tiny").mkdir()
     small, _ = tiny_checkpoint(full, 1, tmp_path / "tiny")
     assert image_prompt(small).inputs["pixel_values"].shape[1] > 1
+
+
+def test_no_class_that_writes_text_is_taken_for_a_pooling_model(tmp_path):
+    """transformers lists some of them as base models too, as it does Llama 4."""
+    heads = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    also_base = [kind for kind, name in heads.items() if modeling_auto.MODEL_MAPPING_NAMES.get(kind) == name]
+    assert "llama4" in also_base
+    for kind in also_base:
+        AutoConfig.for_model(kind, architectures=[heads[kind]]).save_pretrained(tmp_path / kind)
+        assert not _pools(resolve(tmp_path / kind, weights=False), {}), kind

@@ -311,6 +311,28 @@ def test_a_large_bug_is_not_hidden_behind_an_earlier_precision_defect():
     assert "another fault at model.layers.0.mlp" in str(report)
 
 
+@pytest.mark.parametrize(("bits", "verdict"), [(7, "precision defect"), (1, "logic bug")])
+def test_roundings_that_add_up_in_modules_that_were_not_compared_are_no_further_bug(bits, verdict):
+    """The MLPs give their outputs in two parts and the norms cannot be seen, as in some of vLLM's fused models."""
+    torch.manual_seed(0)
+    reference = small_model(num_hidden_layers=4).requires_grad_(False)
+    candidate = copy.deepcopy(reference)
+    after(candidate.model.layers[0].self_attn.o_proj, partial(cast_to, torch.bfloat16))
+    for layer in candidate.model.layers:
+        layer.mlp.shared_expert = torch.nn.Identity()
+        layer.mlp.register_forward_hook(lambda _, args, out: (out * 0.25, out * 0.75))
+
+        def forward(hidden, layer=layer, **others):
+            hidden = hidden + layer.self_attn(layer.input_layernorm.forward(hidden), **others)[0]
+            parts = layer.mlp(layer.post_attention_layernorm.forward(hidden))
+            return keep_bits(bits, "truncated", hidden + sum(parts))
+
+        layer.forward = forward
+    candidate.model.norm = torch.nn.Sequential(candidate.model.norm)
+    report = diagnose(reference, record_as_engine(candidate, IDS, 0))
+    assert report.verdict == verdict, report
+
+
 def halve_the_logits(graph, inputs):
     def run(*args):
         return [out / 2 if getattr(out, "shape", ())[-1:] == (200,) else out for out in graph(*args)]
