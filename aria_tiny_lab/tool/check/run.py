@@ -84,8 +84,6 @@ class Run:
         for name in names or self.settings.wanted:
             if RECIPES[name].needs_a_tower and not has_tower:
                 continue
-            if RECIPES[name].only_if_named and name not in self.settings.asked:
-                continue
             try:
                 plans.append(self._plan(name))
             except LabError as error:

@@ -69,12 +69,12 @@ class Settings:
 
     @property
     def wanted(self) -> list[str]:
-        """By default, all that need no request. With a request, only what was asked for."""
+        """By default, all that need neither a request nor naming. With a request, only what was asked for."""
         by_default = not (self.workloads or self.requests)
         return [
             name
             for name, recipe in RECIPES.items()
-            if name in self.asked or (by_default and not recipe.needs_a_request)
+            if name in self.asked or (by_default and not (recipe.needs_a_request or recipe.only_if_named))
         ]
 
     @property

@@ -311,11 +311,11 @@ def test_a_large_bug_is_not_hidden_behind_an_earlier_precision_defect():
     assert "another fault at model.layers.0.mlp" in str(report)
 
 
-@pytest.mark.parametrize(("bits", "verdict"), [(7, "precision defect"), (1, "logic bug")])
+@pytest.mark.parametrize(("bits", "verdict"), [(5, "precision defect"), (1, "logic bug")])
 def test_roundings_that_add_up_in_modules_that_were_not_compared_are_no_further_bug(bits, verdict):
     """The MLPs give their outputs in two parts and the norms cannot be seen, as in some of vLLM's fused models."""
     torch.manual_seed(0)
-    reference = small_model(num_hidden_layers=4).requires_grad_(False)
+    reference = small_model(num_hidden_layers=3).requires_grad_(False)
     candidate = copy.deepcopy(reference)
     after(candidate.model.layers[0].self_attn.o_proj, partial(cast_to, torch.bfloat16))
     for layer in candidate.model.layers:

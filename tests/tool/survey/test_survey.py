@@ -12,6 +12,7 @@ from aria_tiny_lab.tool.check.settings import Settings
 from aria_tiny_lab.tool.survey import findings, fixes
 from aria_tiny_lab.tool.survey.architectures import CONFIGS, shared_architectures, stored_config, stored_types
 from aria_tiny_lab.tool.survey.findings import FINDINGS, KINDS, cited_in
+from aria_tiny_lab.tool.survey.results import Results, recorded_run
 from aria_tiny_lab.tool.survey.survey import PRELOAD, survey_row
 from aria_tiny_lab.tool.tiny.shrink import parameter_count
 from aria_tiny_lab.vllm_engine.engine import TESTED
@@ -159,3 +160,10 @@ def test_a_fault_in_the_tower_is_placed_in_its_layer(engine, monkeypatch):
     monkeypatch.setattr(engine, "launch", spoilt)
     row = row_of(engine, "gemma3", "image")
     assert row["verdict"] == "logic bug" and row["location"].endswith("encoder.layers.1")
+
+
+def test_the_results_of_a_released_survey_of_every_workload_can_be_resumed():
+    released = ["single", "batch", "chunked", "prefix", "reuse", "long", "speculative", "image", "lora"]
+    saved = recorded_run("all")
+    assert saved.settings["workloads"] == released
+    assert Results.resume(saved.path, {"workloads": Settings("").wanted}).rows == saved.rows
