@@ -38,9 +38,10 @@ def affordable_jobs() -> int:
 def _kernel_environment(jobs: int) -> dict[str, str]:
     """Each kernel gets a share of the cores: thread pools that share one spend their time waiting for each other."""
     from aria_tiny_lab.core.processes.capacity import share_cores
+    from aria_tiny_lab.core.processes.ranks import KEEP_FREED_MEMORY
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
-    return share | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a claim that fails stops the build
+    return share | KEEP_FREED_MEMORY | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a failed claim stops the build
 
 
 def on_sockets_in(folder: str) -> Config:
