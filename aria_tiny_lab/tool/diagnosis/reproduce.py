@@ -43,7 +43,7 @@ _SHIFTS = (0.823, 0.859, 0.893, 0.927, 1.079, 1.109, 1.163, 1.217)  # one for ea
 _GAINS = (0.7, 1.0, 1.4, 2.0)  # as multiples of a truncation's bias
 _PLAIN = [each for each in FORMATS if each.scale == 1 and not each.sharing]
 _USUAL = (BFLOAT16, FLOAT16, TF32, E4M3, E5M2)  # tried at every operand, where no shortlist can be made
-_SCALINGS = ("mul", "div")
+_SCALINGS = ("mul", "div", "layer_norm", "rms_norm", "group_norm")  # the norms take a weight
 _BYTES_FOR_A_VALUE = 16  # itself, its gradient, and as much again to spare
 _ALIKE = 0.1  # of formats whose distances are this near, the plainest is named
 _SCALE_STEPS = (1.005, 1.0012, 1.0003)

@@ -266,7 +266,7 @@ def test_a_constant_that_is_computed_from_weights_in_16_bits_is_a_precision_defe
 
 
 @both_recorders
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "olmo2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "starcoder2"])
 @pytest.mark.parametrize("spread", [0.01, 0.05, 0.2])
 def test_a_factor_near_1_that_is_left_out_is_no_rounding_to_a_few_bits(spread, kind, recorder):
     reference = small_model(kind).requires_grad_(False)
