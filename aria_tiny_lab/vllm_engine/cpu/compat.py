@@ -8,6 +8,7 @@ import importlib
 import importlib.metadata
 import inspect
 import sys
+import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext, suppress
 from typing import Any, NoReturn
@@ -19,6 +20,7 @@ from aria_tiny_lab.core.processes import small_sums
 from aria_tiny_lab.vllm_engine.cpu import HOPPER, NoStandIn, ledger, ops, stand_ins, wants_triton
 
 Vllm = Any  # one of vLLM's objects
+_NAP_SECONDS = 0.001
 # Layers look these up when they are built, and never call them on the plain PyTorch path.
 _UNUSED_ACTIVATIONS = "gelu_new gelu_fast gelu_quick mul_and_silu fatrelu_and_mul relu_squared situ_and_mul"
 # These assert that a tensor is on a GPU, and then launch a Triton kernel.
@@ -227,9 +229,8 @@ def _answer_for_a_gpu() -> None:
 
 
 def _sleep_between_messages() -> None:
-    """A process that waits for another spins for a second first, which takes a core from the ranks."""
-    waiter = _module("distributed.device_communicators.shm_broadcast").SpinCondition
-    waiter.__init__ = functools.partialmethod(waiter.__init__, busy_loop_s=0)
+    """A process that waits for another spins for the first second, which would take a core from the ranks."""
+    _module("distributed.device_communicators.shm_broadcast").sched_yield = functools.partial(time.sleep, _NAP_SECONDS)
 
 
 @functools.cache
