@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import talking
 
 REQUESTS, ALONE, CONTEXT, PAIRS = 200, 20, 256, 2
-CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0.7, "max_tokens": 16}
+CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 16}
 
 
 def false_alarms(scratch: Path) -> None:
@@ -41,12 +41,14 @@ def false_alarms(scratch: Path) -> None:
 
 
 def cost(scratch: Path) -> None:
-    (scratch / "chat.json").write_text(json.dumps(CHAT))
     check = "-m", "aria_tiny_lab", "check", DONOR, "--tiny"
     for _ in range(PAIRS):
         single = measure(*check, "--workload", "single").seconds
-        request = measure(*check, "--request", scratch / "chat.json").seconds
-        print(f"--workload single: {single:.1f} s; --request: {request:.1f} s; ratio {request / single:.2f}")
+        print(f"--workload single: {single:.1f} s")
+        for temperature in (0, 0.7):
+            (scratch / "chat.json").write_text(json.dumps(CHAT | {"temperature": temperature}))
+            request = measure(*check, "--request", scratch / "chat.json").seconds
+            print(f"  --request at a temperature of {temperature}: {request:.1f} s, ratio {request / single:.2f}")
 
 
 if __name__ == "__main__":

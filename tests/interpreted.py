@@ -1,6 +1,7 @@
 """Small kernels for a process that has TRITON_INTERPRET set."""
 
 from itertools import product
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 
-from aria_tiny_lab.vllm_engine.cpu import interpreter
+from aria_tiny_lab.vllm_engine.cpu import interpreter, philox
 from aria_tiny_lab.vllm_engine.cpu.shortcuts import OPERATORS
 
 interpreter.install()
@@ -24,6 +25,22 @@ def copy(source, target, count, BLOCK: tl.constexpr):
 def square_and_add(source, target, BLOCK: tl.constexpr):
     x = tl.load(source + tl.arange(0, BLOCK))
     tl.store(target + tl.arange(0, BLOCK), x * x + x)
+
+
+@triton.jit
+def draw(target, seed, first, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    a, b, c, d = tl.randint4x(tl.randint(seed, first), first + at)
+    tl.store(target + at, a)
+    tl.store(target + BLOCK + at, b)
+    tl.store(target + 2 * BLOCK + at, c)
+    tl.store(target + 3 * BLOCK + at, d)
+
+
+def drawn(seed, first):
+    out = torch.zeros(4 * 64, dtype=torch.int64)
+    draw[(1,)](out, seed, first, 64)
+    return out.tolist()
 
 
 def cast(values, dtype):
@@ -58,6 +75,12 @@ class Casts:
     def widening(self, name):
         values = every_value(getattr(torch, name))
         return differing(cast(values, torch.float32), values.float())
+
+    def random_numbers(self, seed, first):
+        """Ours, and Triton's own."""
+        with patch.object(tl.random, "philox_impl", philox.tritons_own):
+            theirs = drawn(seed, first)
+        return drawn(seed, first), theirs
 
     def arithmetic(self):
         x = torch.randn(4096).bfloat16()

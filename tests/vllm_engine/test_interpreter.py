@@ -37,3 +37,9 @@ def test_a_shortcut_gives_the_type_and_the_bits_that_triton_does():
     with Host(["interpreted"], ENVIRONMENT) as host, host.ranks(1, Remote("interpreted", "Shortcuts")) as ranks:
         [(compared, wrong)] = ranks.call("differing")
     assert compared > 4000 and not wrong
+
+
+@pytest.mark.parametrize(("seed", "first"), [(0, 0), (7, 1000), (2**40 + 3, 2**31 - 100), (-5, 2**33)])
+def test_random_numbers_have_the_bits_of_tritons_own(interpreted, seed, first):
+    ours, theirs = interpreted("random_numbers", seed, first)
+    assert ours == theirs and len(set(ours)) == len(ours)

@@ -75,12 +75,13 @@ def _kept(ranked: Tensor, sampling: Sampling) -> tuple[int, str]:
     """How many of the ranked logits survive, and which setting makes the last cut."""
     if sampling.is_greedy:
         return 1, "temperature"
-    probabilities = (ranked / sampling.temperature).softmax(0)
-    count, cut = int((probabilities >= sampling.min_p * probabilities[0]).sum()), "min_p"
+    count, cut = len(ranked), "min_p"
+    if sampling.min_p > 0:
+        count = int((ranked >= ranked[0] + sampling.temperature * math.log(sampling.min_p)).sum())
     if 0 < sampling.top_k < count:
         count, cut = sampling.top_k, "top_k"
     if sampling.top_p < 1:
-        mass = probabilities[:count].cumsum(0) / probabilities[:count].sum()
+        mass = (ranked[:count] / sampling.temperature).softmax(0).cumsum(0)
         nucleus = int((mass < sampling.top_p).sum()) + 1
         if nucleus < count:
             count, cut = nucleus, "top_p"
@@ -103,6 +104,7 @@ class _Ranked:
         self.own, self.values = logits[step.token].item(), logits.sort(descending=True).values
         self.margin = step.margin * max(sampling.repetition_penalty, 1 / sampling.repetition_penalty)
         self.rank = int((self.values > self.own + self.margin).sum())  # the best that it can have on the server
+        self.plain_rank = int((self.values > self.own).sum())
 
     def choice(self, sampling: Sampling, is_doubted: bool = False) -> _Choice:
         """Where rounding could have moved a cut, the token is given the benefit of the doubt, unless `is_doubted`."""
@@ -112,7 +114,7 @@ class _Ranked:
             slack = math.exp(self.margin / sampling.temperature) if self.margin < sampling.temperature else math.e
             top_p = 1 - (1 - sampling.top_p) / slack + _MASS_SLACK
             most, cut = _kept(self.values, replace(sampling, top_p=top_p, min_p=sampling.min_p / slack))
-        rank = int((self.values > self.own).sum()) if is_doubted else self.rank
+        rank = self.plain_rank if is_doubted else self.rank
         if rank >= most or self.own == -math.inf:
             return _Choice(-math.inf, cut, self.rank)
         if sampling.is_greedy:
@@ -120,11 +122,12 @@ class _Ranked:
         total = (self.values[:count] / sampling.temperature).logsumexp(0).item()
         return _Choice(min(self.own / sampling.temperature - total, 0), cut, self.rank)
 
-    def information(self, sampling: Sampling, rival: Sampling) -> float:
-        """How much one draw of the rival's is expected to tell against the right settings, in nats."""
+    def information(self, sampling: Sampling, factors: Sequence[float]) -> list[float]:
+        """For each factor on the temperature, how much one draw at it is expected to tell against the right one."""
         kept = self.values[: _kept(self.values, sampling)[0]]
-        right, theirs = ((kept / each.temperature).log_softmax(0) for each in (sampling, rival))
-        return (theirs.exp() * (theirs - right)).nansum().item()
+        kept = kept[kept.isfinite()] / sampling.temperature
+        right, theirs = kept.log_softmax(0), (kept / torch.tensor(factors)[:, None]).log_softmax(1)
+        return torch.linalg.vecdot(theirs.exp(), theirs - right).tolist()
 
 
 def _rivals(sampling: Sampling) -> dict[tuple[str, float], Sampling]:
@@ -215,8 +218,7 @@ def _draws_of(step: Step, ranked: _Ranked, sampling: Sampling, right: float) -> 
     for name, rival in _rivals(sampling).items():
         if rival != sampling:
             draws.against[name] = with_others.get(rival, ranked).choice(rival, is_doubted=True).logprob - right
-            if name[0] == "temperature" and not rival.is_greedy:
-                draws.expected[name[1]] = ranked.information(sampling, rival)
+    draws.expected.update(zip(_TEMPERATURE_FACTORS, ranked.information(sampling, _TEMPERATURE_FACTORS), strict=True))
     return draws
 
 

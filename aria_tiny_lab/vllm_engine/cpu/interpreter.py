@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import autotuner, interpreter
 
-from aria_tiny_lab.vllm_engine.cpu import ledger, narrow_floats, shortcuts
+from aria_tiny_lab.vllm_engine.cpu import ledger, narrow_floats, philox, shortcuts
 
 Triton = Any  # one of Triton's objects
 _NOTHING_TO_RESTORE = SimpleNamespace(restore=lambda: None)
@@ -111,5 +111,6 @@ def install() -> None:
     _patch_language_once()
     _skip_needless_work()
     shortcuts.install()
+    philox.install()
     _watch_launches()
     _take_first_configuration()
