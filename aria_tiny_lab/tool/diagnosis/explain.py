@@ -12,7 +12,7 @@ from aria_tiny_lab.core.traces.torch_modes import full_float32_products
 from aria_tiny_lab.tool.diagnosis import causes, thresholds as t
 from aria_tiny_lab.tool.diagnosis.evidence import Evidence
 from aria_tiny_lab.tool.diagnosis.fault import Fault
-from aria_tiny_lab.tool.diagnosis.formats import Mode
+from aria_tiny_lab.tool.diagnosis.formats import FLOAT16, Mode
 from aria_tiny_lab.tool.diagnosis.inside import site_inside
 from aria_tiny_lab.tool.diagnosis.random_rounding import could_be_random, either_way, last_cast, random_rounding
 from aria_tiny_lab.tool.diagnosis.replay import Pass
@@ -135,7 +135,7 @@ def _fits_better(formula: Finding, search: Search, roundings: list[Rounding]) ->
 def _rounded_gain(fault: Fault) -> Finding | None:
     """Only two roundings look like a pure gain: that of a constant, and an underflow of every value to zero."""
     evidence = fault.evidence
-    if not evidence.candidate.any():
+    if not evidence.candidate.any() and evidence.exact.abs().max() < FLOAT16.smallest:
         search = Search(evidence, fault.tape(Pass.BASELINE))
         underflow = search.out_of_range()
         return out_of_range(search, underflow) if underflow else None

@@ -41,7 +41,7 @@ def rounding_error(values: Tensor, scheme: Scheme, nudge: Tensor | float = 0) ->
     if scheme.input_scale is not None and scheme.inputs.symmetric:
         scales = torch.full_like(scales, scheme.input_scale)
     codes = scheme.inputs.nearest_code((values + nudge) / scales + zeros)
-    return (codes - zeros) * scales - values
+    return ((codes - zeros) * scales - values).nan_to_num(0, 0, 0)  # a recorded NaN must not spoil the reference
 
 
 def _can_be_repeated(scheme: Scheme) -> bool:

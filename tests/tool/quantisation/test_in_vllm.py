@@ -5,6 +5,7 @@ from quantised_support import change_config, write_checkpoint
 from safetensors.torch import load_file, save_file
 
 from aria_tiny_lab import LabError
+from aria_tiny_lab.course.bench import Bench
 from aria_tiny_lab.course.faults.in_vllm import first_ranks_scales, patched
 from aria_tiny_lab.course.faults.schemes import SCHEMES
 from aria_tiny_lab.tool.check.check import check_in
@@ -64,6 +65,19 @@ def test_scales_that_are_sharded_wrongly_are_placed_and_named(engine, scheme, tm
     report = check(engine, tmp_path, 2, tiny=True)
     assert (report.verdict, report.site) == ("logic bug", "model.layers.0.mlp.gate_proj")
     assert report.cause_kind == "repeated scales"
+
+
+@pytest.mark.vllm
+def test_a_scale_that_is_nan_is_a_fault_and_does_not_spoil_the_reference(tmp_path):
+    """A scale that was never loaded holds whatever was in its memory."""
+    file = "model_executor/layers/quantization/compressed_tensors/schemes/compressed_tensors_w8a8_int8.py"
+    unloaded = "torch.empty((sum(output_partition_sizes), 1), dtype=torch.float32)"
+    forget = "model_executor/models/llama.py", '"gate_up_proj": ["gate_proj", "up_proj"],', ""
+    ignored = ["lm_head", "model.layers.1.mlp.gate_proj", MODULE]
+    with Bench(edits=[forget, (file, unloaded, f"{unloaded}.fill_(torch.nan)")]) as vllm:
+        config = {"quantization_config": SCHEMES["int8"] | {"ignore": ignored}}
+        report = vllm.check("llama", config, workloads=["single"])
+    assert (report.verdict, report.location, report.cause_kind) == ("logic bug", "model.layers.1.mlp", "NaN"), report
 
 
 @pytest.mark.vllm
