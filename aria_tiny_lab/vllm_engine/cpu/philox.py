@@ -28,7 +28,7 @@ def philox(*arguments: Triton) -> tuple[Triton, ...]:
     if widest.dtype != tl.uint32 or len({word.type.name for word in words if word.type.is_block()}) > 1:
         return tuple(tritons_own(*arguments))
     counter, key = [word.handle.data for word in words[:4]], [word.handle.data for word in words[4:]]
-    for _ in range(getattr(rounds, "value", rounds)):
+    for _ in range(rounds.value if isinstance(rounds, tl.constexpr) else rounds):
         first_high, first_low = _high_and_low(counter[0], _MULTIPLIERS[0])
         third_high, third_low = _high_and_low(counter[2], _MULTIPLIERS[1])
         counter = [third_high ^ counter[1] ^ key[0], third_low, first_high ^ counter[3] ^ key[1], first_low]
