@@ -87,8 +87,10 @@ def test_the_share_of_a_gpu_follows_the_model_and_fits_in_what_is_free(box, give
     box(2, VLLM_ROCM_USE_AITER="1")
     environment, arguments = given(torch.float32, 2)
     assert not any("AITER" in name for name in environment) and "ir_op_priority" not in arguments
+    assert 0 < arguments["gpu_memory_utilization"] <= 0.02
+    assert arguments["worker_cls"].endswith("GpuWorker")
     longer = given(torch.float32, 2, max_model_len=2**22)[1]
-    assert 0 < arguments["gpu_memory_utilization"] < longer["gpu_memory_utilization"] <= 1 / 4
+    assert arguments["gpu_memory_utilization"] < longer["gpu_memory_utilization"] <= 1 / 4
 
 
 @pytest.mark.triton

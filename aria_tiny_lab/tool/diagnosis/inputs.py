@@ -11,6 +11,7 @@ from aria_tiny_lab.core.errors import LabError, one_line
 from aria_tiny_lab.core.models.adapter_keys import OWN_COPY, PREFIX, meant_modules, parse_key
 from aria_tiny_lab.core.models.checkpoint import Config, Model
 from aria_tiny_lab.core.traces.trace import Trace
+from aria_tiny_lab.core.workload import has_fp8_cache
 
 IMAGE, ADAPTER = "image/", "adapter/"  # how the names of their attachments start
 _NO_ADAPTER = "__base__"  # peft's word
@@ -107,7 +108,7 @@ def with_adapters(model: Model, trace: Trace) -> Iterator[None]:
 
 def cache_dtype(trace: Trace) -> torch.dtype | None:
     """That of the engine's KV cache, if it was told to keep it in fp8."""
-    name = str((trace.run or {}).get("engine_args", {}).get("kv_cache_dtype"))
-    if not name.startswith("fp8"):
+    engine_args = (trace.run or {}).get("engine_args", {})
+    if not has_fp8_cache(engine_args):
         return None
-    return torch.float8_e5m2 if name == "fp8_e5m2" else torch.float8_e4m3fn
+    return torch.float8_e5m2 if engine_args["kv_cache_dtype"] == "fp8_e5m2" else torch.float8_e4m3fn
