@@ -21,6 +21,9 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from traitlets.config import Config
 
+from aria_tiny_lab.core.program import OBJECTS_BETWEEN_COLLECTIONS
+
+_COLLECT_SELDOM = f"--IPKernelApp.exec_lines=__import__('gc').set_threshold({OBJECTS_BETWEEN_COLLECTIONS})"
 _GIB_EACH, _MOST = 5, 4
 _RESULT = re.compile("<figure|lab-choices")
 
@@ -38,10 +41,10 @@ def affordable_jobs() -> int:
 def _kernel_environment(jobs: int) -> dict[str, str]:
     """Each kernel gets a share of the cores: thread pools that share one spend their time waiting for each other."""
     from aria_tiny_lab.core.processes.capacity import share_cores
-    from aria_tiny_lab.core.processes.ranks import KEEP_FREED_MEMORY
+    from aria_tiny_lab.core.processes.ranks import FEWER_PAGE_FAULTS
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
-    return share | KEEP_FREED_MEMORY | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a failed claim stops the build
+    return share | FEWER_PAGE_FAULTS | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a failed claim stops the build
 
 
 def on_sockets_in(folder: str) -> Config:
@@ -56,7 +59,7 @@ class _Chapter:
             self.notebook,
             record_timing=False,
             resources={"metadata": {"path": path.parent}},
-            extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False"],
+            extra_arguments=["--log-level=ERROR", "--HistoryManager.enabled=False", _COLLECT_SELDOM],
             on_cell_execute=self._go_on,
             on_cell_executed=self._note_result,
             startup_timeout=300,

@@ -1,5 +1,6 @@
 """How the package's programs end: an error is one message and status 2, and a signal unwinds, which cleans up."""
 
+import gc
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from aria_tiny_lab.core.progress import clear_bars
 
 Arguments = ParamSpec("Arguments")
 _FAILED, _SIGNALLED = 2, 128
+# At Python's own 700, a sixth of the time to import torch and transformers goes into looking for garbage.
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def _say(message: str) -> None:
@@ -45,5 +48,6 @@ def unwind_on(*signals: signal.Signals) -> None:
 
 def exit_with(run: Callable[[], int]) -> NoReturn:
     unwind_on(signal.SIGTERM, signal.SIGHUP)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run())

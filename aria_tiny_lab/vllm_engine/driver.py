@@ -30,6 +30,10 @@ _IDLE_STEPS = 1000  # in which no request gets a token, before the engine counts
 _RELOADED = 1000  # an adapter's number that no other workload uses
 
 
+def _greedy(new_tokens: int, **more: object) -> SamplingParams:
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **more)
+
+
 class Traffic:
     """Requests are named by number, from `first_id`."""
 
@@ -58,13 +62,7 @@ class Traffic:
 
     def _submit(self, number: int) -> None:
         workload = self.workload
-        greedy = SamplingParams(
-            temperature=0,
-            max_tokens=workload.decode_steps + 1,
-            ignore_eos=True,
-            detokenize=False,
-            allowed_token_ids=workload.allowed_for(number),
-        )
+        greedy = _greedy(workload.decode_steps + 1, allowed_token_ids=workload.allowed_for(number))
         prompt: dict[str, object] = {"prompt_token_ids": workload.prompts[number]}
         if picture := workload.pictures.get(number):
             image = Image.frombytes("RGB", picture.size, picture.pixels)
@@ -132,10 +130,6 @@ if os.environ.get(SWITCH) == "1":
     provenance("cpu")  # which reads the installed versions, once for all ranks
 
 
-def _greedy(new_tokens: int, top: int | None = None) -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, logprobs=top)
-
-
 def _sampled(answer: RequestOutput) -> list[int]:
     return list(answer.outputs[0].token_ids)
 
@@ -161,7 +155,7 @@ class Driver:
 
     def _run(self, prompts: list[list[int]], new_tokens: int, top: int | None = None) -> list[RequestOutput]:
         requests = [{"prompt_token_ids": ids} for ids in prompts]
-        return self.llm.generate(requests, _greedy(new_tokens, top), use_tqdm=False)
+        return self.llm.generate(requests, _greedy(new_tokens, logprobs=top), use_tqdm=False)
 
     def apply(self, function: Callable[[Model], object]) -> object:
         return self.llm.apply_model(function)[0]

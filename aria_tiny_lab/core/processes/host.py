@@ -22,6 +22,8 @@ import psutil
 
 from aria_tiny_lab.core.errors import LabError, one_line
 
+_COLLECTIVES = ("torch.distributed", "aria_tiny_lab.core.processes.small_sums")  # the modules that wait for other ranks
+
 
 class Raised(NamedTuple):
     """What a rank says of an error. The message is for people, and the rest for the code that explains it."""
@@ -41,7 +43,7 @@ def _raised(error: BaseException, seconds: float = 0) -> dict[str, Any]:
     return Raised(
         message=str(error) if isinstance(error, LabError) else one_line(error),
         types=[type(cause).__name__ for cause in causes],
-        in_collective=isinstance(error, RuntimeError) and modules[-1].startswith("torch.distributed"),
+        in_collective=isinstance(error, RuntimeError) and modules[-1].startswith(_COLLECTIVES),
         seconds=seconds,
     )._asdict()
 
@@ -128,6 +130,8 @@ def main(descriptor: str, scratch: str, *preload: str) -> None:
     # Linux's batch policy stops that preemption, and makes an all-reduce several times faster.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    # Jupyter installs this checker of web addresses. vLLM's jsonschema would then spend seconds building its grammar.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     try:
         gc.disable()  # importing makes millions of objects and no garbage
         for module in preload:

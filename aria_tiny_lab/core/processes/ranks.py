@@ -29,8 +29,12 @@ from aria_tiny_lab.core.processes.host import Raised, end_session
 from aria_tiny_lab.core.processes.rendezvous import Collective, Rendezvous, disagreement, read_log, timeout_seconds
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "VLLM_NO_USAGE_STATS": "1", "TQDM_DISABLE": "1"}
-# glibc would hand each large tensor's pages back when it is freed, and fault them in again for the next one.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+FEWER_PAGE_FAULTS = {
+    # glibc would hand each large tensor's pages back when it is freed, and fault them in again for the next one.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**27),
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # pages of 2 MB, where Linux offers them
+}
 _LOGS_KEPT = 20
 _REASON_LENGTH = 600
 _DEATH_SECONDS, _ECHO_SECONDS = 0.3, 5  # how long to wait for word of a graver failure in another rank
@@ -101,7 +105,7 @@ class Host:
         interpreter: Interpreter | None = None,
     ) -> None:
         interpreter = interpreter or Interpreter.this()
-        env = KEEP_FREED_MEMORY | os.environ | _QUIET | (loopback_environment() if local else {}) | (env or {})
+        env = FEWER_PAGE_FAULTS | os.environ | _QUIET | (loopback_environment() if local else {}) | (env or {})
         logs = cache_dir("logs")
         for old in sorted(logs.glob("*.log"))[:-_LOGS_KEPT]:
             old.unlink(missing_ok=True)

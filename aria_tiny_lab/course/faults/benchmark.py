@@ -9,13 +9,12 @@ from torch import Tensor
 
 from aria_tiny_lab.core.devices import DTYPES
 from aria_tiny_lab.core.models.checkpoint import Model
-from aria_tiny_lab.core.models.products import Float32Products
 from aria_tiny_lab.core.processes.ranks import Host, Ranks
 from aria_tiny_lab.core.progress import progress
 from aria_tiny_lab.core.traces.merge import collect
 from aria_tiny_lab.core.traces.sites import Pairing
 from aria_tiny_lab.core.traces.trace import Trace
-from aria_tiny_lab.course.faults.catalogue import CASES, RANKS, CaseWorker, record_as_engine, run_case
+from aria_tiny_lab.course.faults.catalogue import CASES, RANKS, CaseWorker, quick_products, record_as_engine, run_case
 from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, InModel
 from aria_tiny_lab.course.faults.subjects import LAYERS, subject
 from aria_tiny_lab.incidents.rms_norm.upstream_test import greedy_replies, passes_top5
@@ -100,7 +99,7 @@ def run_cases(names: Iterable[str], seed: int = 0, dtypes: Iterable[str] = DTYPE
                 model = copy.deepcopy(original).to(DTYPES[dtype])
                 ranks.call("hold", model)
                 for number, case in enumerate(CASES.values()):
-                    with Float32Products(keep=False):
+                    with quick_products(model):
                         row = _one_run(case, model, (number + seed) % LAYERS, ids, ranks)
                     if row:
                         rows.append({"model": name, "dtype": dtype, "case": case.name, "seed": seed} | row)

@@ -1,6 +1,7 @@
 """The one catalogue of planted faults, and how to run one that changes a model: here, or on ranks if it needs them."""
 
 import copy
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -28,6 +29,11 @@ CASES = {case.name: case for case in sorted(_IN_MODELS, key=lambda case: case.ve
 HANG = InModel(
     name="one rank skips a collective", source="vllm#43547", inject=sharded.skipped_collective, parallel=True
 )
+
+
+def quick_products(model: Model) -> AbstractContextManager:
+    """A float32 model gains nothing by `Float32Products`, which passes every operation through Python."""
+    return nullcontext() if model.dtype == torch.float32 else Float32Products(keep=False)
 
 
 def record_as_engine(model: Model, ids: Tensor, decode_steps: int, rank: int = 0) -> Trace:
@@ -68,7 +74,7 @@ class CaseWorker:
         self.model = model
 
     def run(self, name: str, layer: int, ids: Tensor) -> tuple[Path, str | None] | None:
-        with Float32Products(keep=False):
+        with quick_products(self.model):
             result = run_case((CASES | {HANG.name: HANG})[name], self.model, layer, ids, self.group)
         if result is None:
             return None

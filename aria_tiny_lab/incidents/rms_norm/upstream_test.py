@@ -135,21 +135,28 @@ def trained_control() -> tuple[Model, Tensor]:
 
 
 def failing_prompts(reference: Tensor, candidate: Tensor) -> list[bool]:
-    return [not passes_top5(a, b) for a, b in zip(greedy_replies(reference), greedy_replies(candidate), strict=True)]
+    """The rule reads only each prompt's first differing token, so no other position's logprobs are worked out."""
+    differs = reference.argmax(-1) != candidate.argmax(-1)
+    first = torch.arange(len(differs), device=differs.device)[:, None], differs.int().argmax(1, keepdim=True)
+    pairs = zip(greedy_replies(reference[first]), greedy_replies(candidate[first]), strict=True)
+    return [not passes_top5(a, b) for a, b in pairs]
 
 
 def token_table(reference: Outcome, candidate: Outcome) -> pd.DataFrame:
     """A row for each new token. `breaks`: the rule would fail here, if this were its prompt's first difference."""
     a, b = reference.logits.float(), candidate.logits.float()
-    outside = [(theirs.topk(TOP).indices != ours.argmax(-1, True)).all(-1) for ours, theirs in ((a, b), (b, a))]
+    flips = a.argmax(-1) != b.argmax(-1)
+    breaks = torch.zeros_like(flips)
+    if flips.any():
+        breaks[flips] = breaks.new_tensor(failing_prompts(a[flips][:, None], b[flips][:, None]))
     prompt = torch.arange(len(a))[:, None].expand(a.shape[:2])
     columns = {
         "run": prompt // PROMPTS,
         "prompt": prompt,
         "router_flip": (reference.experts != candidate.experts).any(-1).any(0)[:, -NEW_TOKENS:],
-        "argmax_flip": a.argmax(-1) != b.argmax(-1),
-        "breaks": outside[0] | outside[1],
-        "logit_error": (a - b).square().mean(-1).sqrt(),
+        "argmax_flip": flips,
+        "breaks": breaks,
+        "logit_error": (a - b).norm(dim=-1) / math.sqrt(a.shape[-1]),
         "prompt_fails": torch.tensor(failing_prompts(a, b))[prompt],
     }
     return pd.DataFrame({name: column.flatten().cpu().numpy() for name, column in columns.items()})

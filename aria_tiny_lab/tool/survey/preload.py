@@ -8,7 +8,7 @@ _MODULES = (
     "vllm.model_executor.models.qwen2_5_vl",
     "transformers.generation.utils",
     "transformers.models.auto.processing_auto",
-    "transformers.tokenization_mistral_common",  # every processor looks for it, and it builds a grammar for 8 s
+    "transformers.tokenization_mistral_common",  # every processor looks for it
 )
 
 for name in _MODULES:

@@ -25,7 +25,7 @@ _NAP_SECONDS = 0.001
 _UNUSED_ACTIVATIONS = "gelu_new gelu_fast gelu_quick mul_and_silu fatrelu_and_mul relu_squared situ_and_mul"
 # These assert that a tensor is on a GPU, and then launch a Triton kernel.
 _ASSERT_CUDA = ("mamba.ops.scatter_states", "mamba.ops.gather_initial_states", "worker.mamba_utils")
-_DELTA_RULE = (".fla.ops.chunk", ".flash_linear_attention.ops.chunk")
+_DELTA_RULE = ("vllm.model_executor.layers.fla.ops.chunk", "vllm.third_party.flash_linear_attention.ops.chunk")
 _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
     "distributed.elastic_ep.elastic_execute",
@@ -200,13 +200,10 @@ def _choose_triton() -> None:
 
 def _allow_float32_delta_rule() -> None:
     """Its launcher asserts a 16-bit dtype, which its kernels do not need. So it is compiled again, as by python -O."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and name.endswith(_DELTA_RULE):
-            launcher = inspect.unwrap(module.chunk_gated_delta_rule)
-            file = compile(inspect.getsource(module), launcher.__code__.co_filename, "exec", optimize=1)
-            launcher.__code__ = next(
-                code for code in file.co_consts if getattr(code, "co_name", "") == launcher.__name__
-            )
+    for module in filter(None, map(sys.modules.get, _DELTA_RULE)):
+        launcher = inspect.unwrap(module.chunk_gated_delta_rule)
+        file = compile(inspect.getsource(module), launcher.__code__.co_filename, "exec", optimize=1)
+        launcher.__code__ = next(code for code in file.co_consts if getattr(code, "co_name", "") == launcher.__name__)
 
 
 def after_loading(runner: Vllm) -> None:
@@ -264,6 +261,8 @@ def prepare_to_fork() -> None:
     for name in _IMPORTED_AT_EVERY_START:
         with suppress(ModuleNotFoundError):
             _module(name)
+    with suppress(ImportError):
+        importlib.import_module("triton.experimental.gluon")  # Triton imports it at a process's first launch
     # Each rank would read every installed package's entry points three times: a third of a small model's start.
     importlib.metadata.entry_points = functools.cache(importlib.metadata.entry_points)  # type: ignore[assignment]
     for group in ("vllm.general_plugins", "vllm.logits_processors"):
