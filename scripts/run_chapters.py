@@ -10,17 +10,21 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import nbformat
+from forked_kernels import forking_from, kernel_host
 from jupyter_cache import get_cache
 from jupyter_cache.base import CacheBundleIn
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 from traitlets.config import Config
 
+from aria_tiny_lab.core.processes.ranks import FEWER_PAGE_FAULTS, Host
 from aria_tiny_lab.core.program import OBJECTS_BETWEEN_COLLECTIONS
 
 _COLLECT_SELDOM = f"--IPKernelApp.exec_lines=__import__('gc').set_threshold({OBJECTS_BETWEEN_COLLECTIONS})"
@@ -41,7 +45,6 @@ def affordable_jobs() -> int:
 def _kernel_environment(jobs: int) -> dict[str, str]:
     """Each kernel gets a share of the cores: thread pools that share one spend their time waiting for each other."""
     from aria_tiny_lab.core.processes.capacity import share_cores
-    from aria_tiny_lab.core.processes.ranks import FEWER_PAGE_FAULTS
 
     share = {"OMP_NUM_THREADS": str(share_cores(jobs)), "GOMP_SPINCOUNT": "3000"} if jobs > 1 else {}
     return share | FEWER_PAGE_FAULTS | dict(os.environ) | {"ARIA_LAB_STRICT": "1"}  # a failed claim stops the build
@@ -81,11 +84,16 @@ class _Chapter:
         if self.first_result is None and any(map(_RESULT.search, pages)):
             self.first_result = time.monotonic() - self.started
 
-    def run(self, env: dict[str, str]) -> float:
+    def run(self, env: dict[str, str], idle_hosts: SimpleQueue[Host] | None) -> float:
         self._go_on()
         self.started = time.monotonic()
-        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # a socket's path must be short
             self.client.update_config(on_sockets_in(folder))
+            if idle_hosts:
+                host = idle_hosts.get()
+                stack.callback(idle_hosts.put, host)
+                stack.enter_context(forking_from(host, self.client.create_kernel_manager(), env))
             self.client.execute(env=env)
         return time.monotonic() - self.started
 
@@ -93,6 +101,21 @@ class _Chapter:
         """As Ctrl-C in a notebook does, so that the running cell cleans up after itself."""
         with suppress(AttributeError, ProcessLookupError):  # it has no kernel yet, or none any more
             self.client.km.provisioner.process.send_signal(signal.SIGINT)
+
+
+@contextmanager
+def _hosts_for(jobs: int, env: dict[str, str]) -> Iterator[SimpleQueue[Host] | None]:
+    """One for each job, to fork its kernels from. With a GPU there are none, and kernels start in the usual way."""
+    from aria_tiny_lab.core.devices import gpu_count
+
+    if gpu_count():
+        yield None
+        return
+    hosts: SimpleQueue[Host] = SimpleQueue()
+    with ExitStack() as stack:
+        for _ in range(jobs):
+            hosts.put(stack.enter_context(kernel_host(env)))
+        yield hosts
 
 
 def without_results(paths: list[Path], cache_folder: Path) -> list[Path]:
@@ -115,8 +138,8 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
     jobs = min(jobs or affordable_jobs(), len(stale))
     env = _kernel_environment(jobs)
     print(f"Running {len(stale)} of {len(paths)} chapters, {jobs} at a time.", flush=True)
-    with ThreadPoolExecutor(jobs) as pool:
-        runs = {pool.submit(chapter.run, env): chapter for chapter in stale}
+    with _hosts_for(jobs, env) as hosts, ThreadPoolExecutor(jobs) as pool:
+        runs = {pool.submit(chapter.run, env, hosts): chapter for chapter in stale}
         try:
             for count, run in enumerate(as_completed(runs), 1):
                 chapter, seconds = runs[run], run.result()

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -54,6 +55,29 @@ def test_a_partial_build_runs_only_its_chapters(chapters, tmp_path):
     paths = chapters(a="1", b="open('b ran', 'w')")
     run_chapters(paths[:1], tmp_path / "cache", 1)
     assert without_results(paths, tmp_path / "cache") == paths[1:] and not (tmp_path / "b ran").exists()
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_chapter_starts_afresh_in_the_builders_environment(chapters, tmp_path, monkeypatch, nothing_left, gpus):
+    monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    threads = min(2, capacity.share_cores(1))
+    source = f"""
+import os, sys
+assert ("torch" in sys.modules) == {not gpus}, "kernels are forked exactly where there is no GPU"
+import torch
+assert not hasattr(torch, "mark") and torch.get_num_threads() == {threads}
+assert os.environ["OMP_NUM_THREADS"] == "2" and os.environ.get("PYTHONPATH") == {os.environ.get("PYTHONPATH")!r}
+torch.mark = True
+"""
+    paths = chapters(a=source, b=source + "# another")
+    run_chapters(paths, tmp_path / "cache", 1)
+    assert not without_results(paths, tmp_path / "cache")
+
+
+def test_a_kernel_that_dies_is_named(chapters, tmp_path, nothing_left):
+    with pytest.raises(SystemExit, match=r"killed\.ipynb died"):
+        run_chapters(chapters(killed="import os; os.kill(os.getpid(), 9)"), tmp_path / "cache", 1)
 
 
 def test_a_failed_claim_is_named_and_stops_the_other_chapters(chapters, tmp_path, nothing_left):

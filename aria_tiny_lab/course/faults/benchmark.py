@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from functools import lru_cache
 
 import pandas as pd
 import torch
@@ -47,12 +48,17 @@ def _worst_distance(baseline: Trace, trace: Trace) -> float:
     return torch.stack(distances).nan_to_num(1).max().item()
 
 
+@lru_cache(maxsize=2)
+def _sound_run(reference: Model, ids: tuple[tuple[int, ...], ...], pairing: Pairing) -> Trace:
+    """Many cases leave the decoded tokens as they were, and so can share one."""
+    if pairing == Pairing.BY_NAME:
+        return record(reference, torch.tensor(ids))
+    return record_as_engine(reference, torch.tensor(ids), 0)
+
+
 def _usual_checks(reference: Model, trace: Trace) -> Row:
     """Against the reference run on the same tokens in the same dtype, which is how these checks are used."""
-    if trace.pairing == Pairing.BY_NAME:
-        baseline = record(reference, trace.input_ids)
-    else:
-        baseline = record_as_engine(reference, trace.input_ids, 0)
+    baseline = _sound_run(reference, tuple(map(tuple, trace.input_ids.tolist())), trace.pairing)
     expected, got = baseline.output("logits"), trace.output("logits")
     return {
         "assert_close_alarm": not _is_close(got, expected),
@@ -103,6 +109,7 @@ def run_cases(names: Iterable[str], seed: int = 0, dtypes: Iterable[str] = DTYPE
                         row = _one_run(case, model, (number + seed) % LAYERS, ids, ranks)
                     if row:
                         rows.append({"model": name, "dtype": dtype, "case": case.name, "seed": seed} | row)
+    _sound_run.cache_clear()
     runs = pd.DataFrame(rows)
     # A fault's true size is its error in float32, where rounding adds almost nothing to it.
     sizes = runs[runs["dtype"] == "float32"].set_index(["model", "case"])["error"].rename("size")
