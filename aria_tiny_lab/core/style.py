@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from aria_tiny_lab.core.errors import printable
 
-# Okabe and Ito's palette, which colour-blind readers can tell apart.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#666666")
+# Okabe and Ito's palette, which colour-blind readers can tell apart. The red is Paul Tol's, since theirs looks orange.
+COLOURS = ("#0072B2", "#CC3311", "#009E73", "#E69F00", "#CC79A7", "#666666")
 BLUE, RED, GREEN, ORANGE, PURPLE, GREY = COLOURS
 _WIDTH, _PHONE_WIDTH = 7.6, 4.3  # inches
 

@@ -14,7 +14,7 @@ _STYLE = """<style>
 .lab-steps p { text-align: left; min-height: 4.5em; }
 .lab-bits { display: flex; flex-wrap: wrap; gap: 0.4em; margin: 0.6em 0; }
 .lab-bits div { padding: 0.3em 0.5em; border: 2px solid #0072b2; font: 0.95rem monospace; text-align: left; }
-.lab-bits div + div { border: 2px dashed #d55e00; }
+.lab-bits div + div { border: 2px dashed #CC3311; }
 .lab-bits small { display: block; font: 0.75rem sans-serif; }
 </style>"""
 

@@ -276,6 +276,15 @@ def test_a_wrapped_command_is_indented_and_is_copied_as_it_was_written(page, bas
     assert page.evaluate("navigator.clipboard.readText()") + "\n```" in (ROOT / "book/requests.md").read_text()
 
 
+@pytest.mark.parametrize("name", ["book/api.html", "book/servers.html", "book/real_faults.html"])
+def test_a_word_of_code_that_has_to_wrap_flows_with_the_text(page, base, name):
+    page.goto(base + name)
+    boxes = page.locator("article td span.pre").evaluate_all(
+        "all => all.flatMap(word => [...word.getClientRects()].map(box => box.height))"
+    )
+    assert max(boxes) < 1.9 * min(boxes), "a box that holds two lines puts its neighbours out of order"
+
+
 def test_a_diffs_removed_lines_have_the_texts_own_colour_in_the_dark(page, base):
     page.emulate_media(color_scheme="dark")
     page.goto(f"{base}notebooks/21_bisect.html")
