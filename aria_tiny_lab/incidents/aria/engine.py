@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -107,10 +106,6 @@ class LabWorker:
 class LabEngine(Engine[LiveEngine]):
     name = "lab"
     live: type[LiveEngine] = LiveEngine
-
-    def __enter__(self) -> Self:
-        self.host("cpu")  # one host serves every device, and it imports torch while the caller reads the model's config
-        return self
 
     def sizes(self, checkpoint: Checkpoint) -> list[int]:
         config, kind = checkpoint.text_config, checkpoint.config.model_type
