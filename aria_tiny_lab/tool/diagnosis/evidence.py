@@ -37,6 +37,8 @@ def in_floors(candidate: Tensor, baseline: Tensor, exact: Tensor, size: Tensor, 
     magnitude, size = exact.float().abs(), size.float()[:, None]
     floors = torch.maximum(_mean_of_neighbours(noise), (noise / size).mean(0) * size)
     floors = floors.add_(magnitude.add_(magnitude.mean(-1, keepdim=True)), alpha=t.ONE_CAST * eps)
+    # Those means hide a lone entry whose terms nearly cancel, and which the sound run therefore gets as wrong.
+    floors = torch.maximum(floors, noise.div_(t.DOUBTFUL))
     errors = (candidate - exact).float().abs_().div_(floors.clamp_min_(torch.finfo(floors.dtype).tiny))
     # A kernel that is noisier throughout is judged by the size of its whole error.
     return errors / errors.clamp_max(t.DOUBTFUL).mean(-1, keepdim=True).clamp_min(1)
