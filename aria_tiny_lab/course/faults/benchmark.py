@@ -18,7 +18,7 @@ from aria_tiny_lab.core.traces.trace import Trace
 from aria_tiny_lab.course.faults.catalogue import CASES, RANKS, CaseWorker, quick_products, record_as_engine, run_case
 from aria_tiny_lab.course.faults.fault import LOGIC, NOISE, InModel
 from aria_tiny_lab.course.faults.subjects import LAYERS, subject
-from aria_tiny_lab.incidents.rms_norm.upstream_test import greedy_replies, passes_top5
+from aria_tiny_lab.incidents.rms_norm.upstream_test import failing_prompts
 from aria_tiny_lab.tool.diagnose import diagnose
 from aria_tiny_lab.tool.findings import Verdict
 from aria_tiny_lab.tool.recording.recorder import record
@@ -63,7 +63,7 @@ def _usual_checks(reference: Model, trace: Trace) -> Row:
     return {
         "assert_close_alarm": not _is_close(got, expected),
         "distance": _worst_distance(baseline, trace),
-        "top5_alarm": not all(map(passes_top5, greedy_replies(expected), greedy_replies(got))),
+        "top5_alarm": any(failing_prompts(expected, got)),
     }
 
 

@@ -149,6 +149,7 @@ def token_table(reference: Outcome, candidate: Outcome) -> pd.DataFrame:
     breaks = torch.zeros_like(flips)
     if flips.any():
         breaks[flips] = breaks.new_tensor(failing_prompts(a[flips][:, None], b[flips][:, None]))
+    prompt_fails = breaks.gather(1, flips.int().argmax(1, keepdim=True))  # at each prompt's first flip
     prompt = torch.arange(len(a))[:, None].expand(a.shape[:2])
     columns = {
         "run": prompt // PROMPTS,
@@ -157,7 +158,7 @@ def token_table(reference: Outcome, candidate: Outcome) -> pd.DataFrame:
         "argmax_flip": flips,
         "breaks": breaks,
         "logit_error": (a - b).norm(dim=-1) / math.sqrt(a.shape[-1]),
-        "prompt_fails": torch.tensor(failing_prompts(a, b))[prompt],
+        "prompt_fails": prompt_fails.expand_as(flips),
     }
     return pd.DataFrame({name: column.flatten().cpu().numpy() for name, column in columns.items()})
 
