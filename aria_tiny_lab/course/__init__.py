@@ -49,6 +49,10 @@ if TYPE_CHECKING:
         further_aria as further_aria,
         further_mixtral as further_mixtral,
     )
+    from aria_tiny_lab.course.kept_engine import (
+        chapter_vllm as chapter_vllm,
+        import_vllm_meanwhile as import_vllm_meanwhile,
+    )
     from aria_tiny_lab.course.llama_cpp import (
         ask_three_ways as ask_three_ways,
         find_server as find_server,

@@ -134,6 +134,10 @@ class Engine(ABC, Generic[Live]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End its processes. It can still be used, and then starts new ones."""
         self._hosts.clear()
         self._stack.close()
 

@@ -45,6 +45,15 @@ class Group:
         dist.all_gather(parts, x.contiguous())
         return torch.cat(parts, -1)
 
+    def gather(self, x: Tensor, module: str) -> Tensor | None:
+        """As `all_gather`, for when only the first rank needs the result. The others get None."""
+        if self.size == 1:
+            return x
+        self.log.add("gather", module, x.numel())
+        parts = [x.new_empty(x.shape) for _ in range(self.size)] if self.rank == 0 else None
+        dist.gather(x.contiguous(), parts, dst=0)
+        return torch.cat(parts, -1) if parts else None
+
     def my_part(self, length: int, parts: int | None = None) -> slice:
         """This rank's share of an axis. With fewer `parts` than ranks, neighbouring ranks hold the same part."""
         parts = min(parts or self.size, self.size)

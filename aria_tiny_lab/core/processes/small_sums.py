@@ -1,4 +1,4 @@
-"""A quicker all-reduce for the small tensors of decoding, on a CPU.
+"""A quicker all-reduce for small tensors, such as those of decoding, on a CPU.
 
 gloo's own all-reduce passes pieces round a ring, in 2 x (ranks - 1) rounds of messages. Where ranks share cores, every
 round waits for every rank to get its turn. Here each rank sends its tensor to the first rank, which sends back the
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 # Above this many values, the time goes into moving them, and a ring shares that work better.
-SMALL = 2**15
+SMALL = 2**19
 _gloos_own = dist.all_reduce
 
 

@@ -68,8 +68,8 @@ class LabWorker:
         padded = pad_sequence(rows, batch_first=True)
         hidden, found = self.model(padded, torch.ones_like(padded, dtype=torch.bool), {}), []
         for states, row in zip(hidden, rows, strict=True):
-            logits = self.model.lm_head(states[: len(row)])
-            if self.group.rank == 0:
+            logits = self.model.lm_head.for_first_rank(states[: len(row)])
+            if logits is not None:
                 found.append(logits)
         if found:
             save_logits(found, self.rendezvous)

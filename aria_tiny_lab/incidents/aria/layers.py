@@ -66,6 +66,10 @@ class ParallelLMHead(ColumnParallelLinear):
     def forward(self, x: Tensor) -> Tensor:
         return self.group.all_gather(super().forward(x), self.name)
 
+    def for_first_rank(self, x: Tensor) -> Tensor | None:
+        """Every rank needs the logits to choose a next token, but one copy is enough to score a text."""
+        return self.group.gather(super().forward(x), self.name)
+
 
 class RMSNorm(nn.Module):
     """Not sharded: every rank holds the whole residual stream."""
