@@ -183,6 +183,10 @@ class Summer:
         own = torch.arange(length).remainder(7).add(self.group.rank).to(dtype)
         return self.group.all_reduce(own, "sum").tolist()
 
+    def gather(self):
+        whole = self.group.gather(torch.arange(2) + 2 * self.group.rank, "gather")
+        return None if whole is None else whole.tolist()
+
 
 def mask_padded_patches(model):
     """The fix for Aria's vision tower in vLLM."""

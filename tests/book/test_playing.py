@@ -133,3 +133,16 @@ def test_the_cell_after_an_interrupted_one_says_so_once():
         run("import signal, time; signal.raise_signal(signal.SIGINT); time.sleep(60)")
         assert run("1 + 1")[1].count("did not finish") == 1
         assert "did not finish" not in run("2 + 2")[1]
+
+
+@pytest.mark.vllm
+def test_a_chapters_vllm_stays_between_cells_and_ends_when_one_fails():
+    start = "import_vllm_meanwhile(1, torch.float32)"
+    count = "print(len(psutil.Process().children()))"
+    with kernel(strict=False) as run:
+        run("import psutil, torch\nfrom aria_tiny_lab.course import chapter_vllm, import_vllm_meanwhile")
+        for ending in ("1 / 0", "raise KeyboardInterrupt", "with chapter_vllm(): pass"):
+            assert run(start)[0] and run(start)[0]
+            assert run(count)[1].strip() == "1"
+            run(ending)
+            assert run(count)[1].strip() == "0"

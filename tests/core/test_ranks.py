@@ -63,3 +63,9 @@ def test_every_rank_gets_the_sum_whether_it_goes_round_the_ring_or_not():
         for length in (1, SMALL, SMALL + 1):
             for dtype in (torch.float32, torch.bfloat16):
                 assert ranks.call("sum", length, dtype) == [[3 * (at % 7) + 3 for at in range(length)]] * 3
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_gather_gives_the_parts_in_order_to_the_first_rank_alone(size):
+    with Host(["support"]) as host, host.ranks(size, support.Summer) as ranks:
+        assert ranks.call("gather") == [list(range(2 * size))] + [None] * (size - 1)
