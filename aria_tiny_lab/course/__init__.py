@@ -50,7 +50,7 @@ if TYPE_CHECKING:
         further_mixtral as further_mixtral,
     )
     from aria_tiny_lab.course.kept_engine import (
-        chapter_vllm as chapter_vllm,
+        chapter_engine as chapter_engine,
         import_vllm_meanwhile as import_vllm_meanwhile,
     )
     from aria_tiny_lab.course.llama_cpp import (

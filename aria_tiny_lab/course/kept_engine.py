@@ -1,4 +1,4 @@
-"""One vLLM engine for all of a chapter's cells. Importing vLLM takes ten seconds, and each new engine does it again."""
+"""Engines that last for several cells. Each new engine imports its libraries again, which takes up to ten seconds."""
 
 import atexit
 import functools
@@ -9,16 +9,17 @@ import torch
 from IPython import get_ipython
 
 from aria_tiny_lab.core.errors import LabError
-from aria_tiny_lab.vllm_engine.engine import VllmEngine
+from aria_tiny_lab.core.processes.engine import Engine
+from aria_tiny_lab.incidents.aria.experiment import new_engine
 
 
 @functools.cache
-def chapter_vllm() -> VllmEngine:
-    """The chapter's last use of it should be in a `with` block, which ends its process. It starts again when needed.
+def chapter_engine(name: str) -> Engine:
+    """The engine "lab" or "vllm". A chapter's last use of it should be in a `with` block, which ends its process.
 
-    The process also ends when a cell fails or is interrupted, and when the kernel stops.
+    The process also ends when a cell fails or is interrupted, and when the kernel stops. It starts again when needed.
     """
-    engine = VllmEngine()
+    engine = new_engine(name)
 
     def close_after_failure(result: Any) -> None:
         if result is not None and not result.success:
@@ -36,5 +37,5 @@ def import_vllm_meanwhile(tp: int, dtype: torch.dtype) -> None:
     Where there is no vLLM this does nothing, and the cell that needs it says so.
     """
     with suppress(LabError):
-        engine = chapter_vllm()
+        engine = chapter_engine("vllm")
         engine.host(engine.device(tp), dtype)

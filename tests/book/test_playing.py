@@ -140,8 +140,8 @@ def test_a_chapters_vllm_stays_between_cells_and_ends_when_one_fails():
     start = "import_vllm_meanwhile(1, torch.float32)"
     count = "print(len(psutil.Process().children()))"
     with kernel(strict=False) as run:
-        run("import psutil, torch\nfrom aria_tiny_lab.course import chapter_vllm, import_vllm_meanwhile")
-        for ending in ("1 / 0", "raise KeyboardInterrupt", "with chapter_vllm(): pass"):
+        run("import psutil, torch\nfrom aria_tiny_lab.course import chapter_engine, import_vllm_meanwhile")
+        for ending in ("1 / 0", "raise KeyboardInterrupt", "with chapter_engine('vllm'): pass"):
             assert run(start)[0] and run(start)[0]
             assert run(count)[1].strip() == "1"
             run(ending)

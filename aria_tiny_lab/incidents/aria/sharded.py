@@ -77,8 +77,10 @@ class RoutedExperts(nn.Module):
         rows = x.flatten(0, 1).index_select(0, order // chosen.shape[-1])  # a token's row, once for each of its choices
         gate, up = by_expert(rows, self.gate_up, counts).chunk(2, -1)
         results = by_expert(F.silu(gate) * up, self.down, counts)
-        results = results.index_select(0, order.argsort()).view(*chosen.shape, -1)  # back in the order of `chosen`
-        return (scores[..., None, :] @ results.float()).squeeze(-2).to(x.dtype)
+        places = order.argsort().view(-1, chosen.shape[-1])  # for each token, the rows that hold its results
+        # This looks those rows up, multiplies each by its score, and adds them.
+        mixed = F.embedding_bag(places, results.float(), per_sample_weights=scores.flatten(0, 1), mode="sum")
+        return mixed.view_as(x).to(x.dtype)
 
 
 def by_expert(rows: Tensor, matrices: Sequence[Tensor], counts: list[int]) -> Tensor:
