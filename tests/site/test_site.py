@@ -348,3 +348,13 @@ def test_a_chapter_downloads_as_its_notebook(name):
     assert f'href="../_sources/{source}"' in (SITE / name).read_text()
     offered, own = (nbformat.read(folder / source, 4).cells for folder in (SITE / "_sources", ROOT))
     assert offered[0] == own[0] and offered[2:] == own[2:]  # the second has the repository's address
+
+
+@pytest.mark.parametrize("name", ["04_the_catch", "18_the_scheduler", "19_quantisation", "21_bisect"])
+def test_a_diffs_changed_lines_are_whole_on_a_phone(page, base, name):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(f"{base}notebooks/{name}.html")
+    hidden = page.locator(".highlight-diff pre").evaluate_all(
+        "all => all.map(pre => pre.scrollWidth - pre.clientWidth)"
+    )
+    assert hidden and max(hidden) <= 1
