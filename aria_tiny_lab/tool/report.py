@@ -24,11 +24,20 @@ _BY_PLACE = {
     "image processor": "compare the two image processors and their settings.",
     "compiled graph": "run the model uncompiled until this is fixed, and compile one part at a time to narrow it down.",
 }
+_AT_THE_SCALES = "look at that matrix's scales: at the tool that wrote them, and at how they are loaded and sharded."
 _BY_KIND = {
     "adapter not applied": "compare the adapter's keys with vLLM's module names, and look at the LoRA settings.",
     "stale adapter": "give each version of an adapter a new name, or reset the prefix cache when you reload it.",
     "overflow": "keep that value in bfloat16 or float32, which have a far wider range.",
     "other weights": "look at how that weight is loaded.",
+    "shifted scales": _AT_THE_SCALES,
+    "transposed scales": _AT_THE_SCALES,
+    "repeated scales": _AT_THE_SCALES,
+    "wrong scales": _AT_THE_SCALES,
+    "one scale": _AT_THE_SCALES,
+    "zero point": "compare the zero points that the quantising tool wrote for that matrix with those that are read.",
+    "packing order": "compare the order in which that matrix's codes were packed with that in which they are unpacked.",
+    "saturation": "quantise that matrix again, with scales that are large enough for its largest weights.",
     "ranks disagree": "look for a missing or misplaced all-reduce in that module.",
     "decoding": "look at what that module writes to its cache and reads from it, and at the positions that it uses.",
 }

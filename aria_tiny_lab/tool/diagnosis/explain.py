@@ -104,7 +104,7 @@ def out_of_range(search: Search, rounding: Rounding) -> Finding:
 
 
 def left_out(search: Search, factor: Operand, formula: Finding | None) -> Finding:
-    how = f"ones in place of {_words(search, factor)} give this error, as if it was never loaded or never applied."
+    how = f"the reference makes the same error if {_words(search, factor)} is replaced by 1 in this module's code."
     if formula:
         return replace(formula, sentence=f"{formula.sentence} A factor is left out: {how}")
     return logic_bug("factor left out", f"a factor is left out: {how}")

@@ -99,6 +99,7 @@ def test_a_fault_in_the_file_needs_the_original(engine, tmp_path):
     report = check(engine, folder, keep_trace=trace, original=original)
     assert (report.verdict, report.location, report.cause_kind) == ("logic bug", MODULE, "shifted scales")
     assert "computes what its quantised weights say" in str(report)
+    assert "Next: look at that matrix's scales" in str(report)
     assert diagnose_file(folder, trace, original).cause == report.cause
     alone = diagnose_file(folder, trace)
     assert alone.verdict == "rounding noise" and "was not judged: that needs --original" in str(alone)
