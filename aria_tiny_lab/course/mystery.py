@@ -187,7 +187,7 @@ def _weight_results(original: Model, candidate: Model, grid: Grid) -> dict[str, 
         ),
         "Count the signs of its errors": f"{(error > 0).float().mean():.0%} of its weights were moved upward.",
         "Split its errors by the weight's size": (
-            f"The largest {large.float().mean():.0%} of the weights hold "
+            f"The {large.float().mean():.0%} of the weights that are over half as large as their row's largest hold "
             f"{error[large].square().sum() / error.square().sum():.0%} of the squared error."
         ),
     }

@@ -129,8 +129,8 @@ def scores(runs: pd.DataFrame) -> pd.DataFrame:
     alarms = {
         "diagnose": ~runs["verdict"].isin([NOISE, Verdict.INCONCLUSIVE]),
         "torch.testing.assert_close on the logits": runs["assert_close_alarm"],
-        "relative error, SGLang's default": runs["distance"] > SGLANG_DEFAULT,
-        "relative error, best threshold for each dtype": runs["distance"] > tuned,
+        "squared distance, SGLang's default limit": runs["distance"] > SGLANG_DEFAULT,
+        "squared distance, best limit for each dtype": runs["distance"] > tuned,
         "vLLM's top-5 rule": runs["top5_alarm"],
     }
     columns = f"faults flagged (of {faulty.sum()})", f"false alarms (of {(~faulty).sum()})"
