@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _FLOAT32_TINY = torch.finfo(torch.float32).tiny
+_EXPONENT_BITS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
 _MOST_BITS = 18  # the error of a finer format lies under float32's noise floor
 _STATIC_SCALES = 32  # between 1 and 2. The nearest is within 1.1% of any scale, which fp8's coarse levels tolerate
 
@@ -54,16 +55,27 @@ def is_mask(values: Tensor) -> Tensor:
     return ~(values.abs() < torch.finfo(values.dtype).max / 2)
 
 
+def has_mask(values: Tensor) -> bool:
+    """Few operands have one, and this finds that out in a single pass."""
+    return bool(values.numel() and is_mask(torch.stack(values.aminmax())).any())
+
+
+def _power_of_two_below(values: Tensor) -> Tensor:
+    """For each magnitude. It is what is left of a float once its sign and its mantissa are cleared."""
+    integers, exponent_bits = _EXPONENT_BITS[values.dtype]
+    return (values.view(integers) & exponent_bits).view(values.dtype)
+
+
 def to_levels(values: Tensor, bits: Tensor | int, smallest: Tensor | float, mode: Mode) -> Tensor:
-    """`bits` and `smallest` may be tensors, which tries many formats at once."""
-    magnitude = values.abs().clamp_min(smallest)
-    step = magnitude / magnitude.frexp().mantissa * 2.0 ** (-1 - bits)
+    """`smallest` is a power of two. It and `bits` may be columns, which rounds each row to a format of its own."""
+    step = _power_of_two_below(values).clamp_min_(smallest).mul_(2.0**-bits)
     steps = values / step
     if mode == Mode.TRUNCATED:
-        return steps.trunc() * step
+        return steps.trunc_().mul_(step)
     if mode == Mode.AWAY:
         return steps.abs().ceil() * steps.sign() * step
-    return steps.round() * step * (values.abs() >= smallest if mode == Mode.FLUSHED else 1)
+    levels = steps.round_().mul_(step)
+    return levels * (values.abs() >= smallest) if mode == Mode.FLUSHED else levels
 
 
 @dataclass(frozen=True)
@@ -95,16 +107,17 @@ class Format:
 
     def round(self, values: Tensor) -> Tensor:
         """What a kernel would compute with, in the dtype that the values came in."""
+        if has_mask(values):
+            is_masked = is_mask(values)
+            return torch.where(is_masked, values, self.round(values.masked_fill(is_masked, 0)))
         wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        is_masked = is_mask(values)
-        wide = wide.masked_fill(is_masked, 0)
         scale, offset = self.scaling(wide)
         levels = to_levels((wide - offset) / scale, self.bits, self.smallest, self.mode)
         if not self.saturates:
             levels = torch.where(levels.abs() > self.largest, levels * math.inf, levels)
         elif self.sharing is None:
-            levels = levels.clamp(-self.largest, self.largest)
-        return torch.where(is_masked, values, (levels * scale + offset).view(values.shape).to(values.dtype))
+            levels.clamp_(-self.largest, self.largest)
+        return levels.mul_(scale).add_(offset).view(values.shape).to(values.dtype)
 
 
 def _float(name: str, dtype: torch.dtype) -> Format:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vecdot, vector_norm
 
-from aria_tiny_lab.tool.diagnosis.formats import FORMATS, Format, Mode, is_mask, to_levels
+from aria_tiny_lab.tool.diagnosis.formats import FORMATS, Format, Mode, has_mask, is_mask, to_levels
 from aria_tiny_lab.tool.diagnosis.rounding import Rounding
 from aria_tiny_lab.tool.diagnosis.tape import Operand, Step, Tape
 
@@ -55,17 +55,23 @@ def _rounded_sample(values: Tensor, rows: tuple[Tensor, ...], width: int) -> Ten
     """[formats, sampled values]. Scales are found from all the values."""
 
     def pick(tensor: Tensor | float) -> Tensor:
-        return torch.as_tensor(tensor, device=values.device).expand(values.shape)[rows][:, :width].flatten().cpu()
+        """[rows, width], or [rows, 1] for what a whole row shares."""
+        tensor = torch.atleast_1d(torch.as_tensor(tensor, device=values.device))[..., :width]
+        return tensor.expand(*values.shape[:-1], -1)[rows].cpu()
 
     sample = pick(values)
-    rounded = [to_levels(sample / scale, bits, least, mode) * scale for mode, (bits, least, scale) in _COLUMNS.items()]
+    rounded = [
+        to_levels(sample.flatten() / scale, bits, least, mode).mul_(scale)
+        for mode, (bits, least, scale) in _COLUMNS.items()
+    ]
     spans: dict[object, tuple[Tensor, Tensor]] = {}
     for each in _SCALED:
         if (key := (each.sharing, each.has_offset)) not in spans:
             scale, offset = map(pick, each.scaling(values))
             spans[key] = scale * each.largest, offset
         scale, offset = spans[key][0] / each.largest, spans[key][1]
-        rounded.append(to_levels((sample - offset) / scale, each.bits, each.smallest, each.mode)[None] * scale + offset)
+        levels = to_levels((sample - offset) / scale, each.bits, each.smallest, each.mode)
+        rounded.append(levels.mul_(scale).add_(offset).flatten()[None])
     return torch.cat(rounded)
 
 
@@ -78,16 +84,20 @@ def _match(values: Tensor, gradient: Tensor, size: int) -> _Match:
     if count > _MOST_VALUES and values.dim() == 2:  # a weight. The row with its largest value sets the tensor's scale
         kept = torch.cat([reach.topk(_MOST_VALUES // values.shape[1]).indices, values.abs().amax(1).argmax()[None]])
         values, gradient, reach = values[kept], gradient[kept], reach[kept]
-    values, gradient = values.masked_fill(is_mask(values), 0).float(), gradient.float().nan_to_num(0, 0, 0)
+    if has_mask(values):
+        values = values.masked_fill(is_mask(values), 0)
+    values = values.float()
     width = min(values.shape[-1], size)
     rows = torch.unravel_index(reach.topk(min(len(reach), size // width)).indices, values.shape[:-1])
-    sample, arriving = (each[rows][:, :width].flatten().cpu() for each in (values, gradient))
-    errors = (_rounded_sample(values, rows, width) - sample).nan_to_num(0, 0, 0)
+    sample, arriving = (each[..., :width][rows].flatten().cpu() for each in (values, gradient))
+    arriving = arriving.float().nan_to_num(0, 0, 0)
+    errors = _rounded_sample(values, rows, width).sub_(sample).nan_to_num_(0, 0, 0)
     gains = (errors @ sample / (sample @ sample)).nan_to_num(0)
-    products = (errors - gains[:, None] * sample) * arriving
+    products = errors.addr_(gains, sample, alpha=-1).mul_(arriving)  # of the errors without their gains
     share = (arriving.square().sum() / energy.cpu()).nan_to_num(1)
     bias, detail = gains * along.cpu(), products.sum(1)
-    return _Match(bias, detail, products.square().sum(1), bias + detail / share, torch.full_like(bias, count))
+    variance = vector_norm(products, dim=1).square()
+    return _Match(bias, detail, variance, bias + detail / share, torch.full_like(bias, count))
 
 
 def _matches(tape: Tape, known: list[Rounding], error: Tensor, sample: int) -> dict[Operand, _Match]:
