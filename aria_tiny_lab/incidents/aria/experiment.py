@@ -27,7 +27,6 @@ from aria_tiny_lab.vllm_engine.engine import VllmEngine
 DEFAULT_SIZES = (1, 2, 4, 8)
 _ENGINES: dict[str, Callable[[], Engine]] = {"lab": LabEngine, "vllm": VllmEngine}
 _BLOCKS = 8  # the spread is the range over this many equal blocks of the text
-_TOKENS_AT_ONCE = 16  # so that the arithmetic on their logprobs stays in the processor's cache
 _RANDOM_PROMPT, _RANDOM_PASSAGE = 8, 64  # tokens, for a model with no tokenizer
 
 
@@ -82,15 +81,11 @@ def _fits(engine: Engine, config: RunConfig) -> bool:
     return True
 
 
-def _kl(baseline: Tensor, logprobs: Tensor) -> Tensor:
-    return (baseline.exp() * (baseline - logprobs)).sum(-1).clamp_min(0)
-
-
 def _per_token(logprobs: Tensor, baseline: Tensor, ids: list[int]) -> Tensor:
     """[3, tokens - 1]: surprise, agreement with the baseline's first choice, and KL(baseline ‖ this) in nats."""
     surprise = -logprobs[range(len(ids) - 1), ids[1:]]
     agrees = logprobs.argmax(-1) == baseline.argmax(-1)
-    kl = torch.cat(list(map(_kl, baseline.split(_TOKENS_AT_ONCE), logprobs.split(_TOKENS_AT_ONCE))))
+    kl = (baseline.exp() * (baseline - logprobs)).sum(-1).clamp_min(0)
     return torch.stack([surprise, agrees, kl]).double()
 
 
