@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from forked_hosts import fork_hosts_from
 from jupyter_client import KernelConnectionInfo, KernelManager
 from jupyter_client.provisioning import LocalProvisioner
 
@@ -31,7 +32,7 @@ _PRELOAD = (
 class _Kernel:
     """This runs in the forked process, which is the host's only rank."""
 
-    def __init__(self, rank: int, rendezvous: Rendezvous, env: dict[str, str]) -> None:
+    def __init__(self, rank: int, rendezvous: Rendezvous, env: dict[str, str], forker: str) -> None:
         import torch
 
         from aria_tiny_lab.core.processes.capacity import share_cores
@@ -40,6 +41,7 @@ class _Kernel:
         scratch = os.environ["TMPDIR"]  # the host removes it, with whatever a chapter leaves there
         os.environ.clear()  # the host's own settings, such as its PYTHONPATH, must not reach what a chapter starts
         os.environ.update(env, TMPDIR=scratch)
+        fork_hosts_from(forker)
 
     def pid(self) -> int:
         return os.getpid()
@@ -88,9 +90,12 @@ def kernel_host(env: dict[str, str]) -> Host:
 
 
 @contextmanager
-def forking_from(host: Host, manager: KernelManager, env: dict[str, str]) -> Iterator[None]:
-    """The kernel that `manager` starts in here is a fork of the host. Whatever is left of it is ended afterwards."""
-    with host.ranks(1, _Kernel, env) as ranks:
+def forking_from(host: Host, manager: KernelManager, env: dict[str, str], forker: str) -> Iterator[None]:
+    """The kernel that `manager` starts in here is a fork of the host. Whatever is left of it is ended afterwards.
+
+    `forker` is the address from which the kernel gets its engines' hosts.
+    """
+    with host.ranks(1, _Kernel, env, forker) as ranks:
         manager.provisioner = _Forking(kernel_spec=manager.kernel_spec, parent=manager)
         manager.provisioner.ranks = ranks
         yield

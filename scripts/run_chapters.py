@@ -15,8 +15,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import nbformat
+from forked_hosts import host_forker
 from forked_kernels import forking_from, kernel_host
 from jupyter_cache import get_cache
 from jupyter_cache.base import CacheBundleIn
@@ -55,6 +57,11 @@ def on_sockets_in(folder: str) -> Config:
     return Config({"KernelManager": {"transport": "ipc", "ip": f"{folder}/kernel"}})
 
 
+class _Forks(NamedTuple):
+    idle_hosts: SimpleQueue[Host]  # to fork kernels from. There is one for each job
+    forker: str  # the address from which the kernels get their engines' hosts
+
+
 class _Chapter:
     def __init__(self, path: Path, stopping: threading.Event) -> None:
         self.path, self.stopping, self.notebook = path, stopping, nbformat.read(path, 4)
@@ -84,16 +91,16 @@ class _Chapter:
         if self.first_result is None and any(map(_RESULT.search, pages)):
             self.first_result = time.monotonic() - self.started
 
-    def run(self, env: dict[str, str], idle_hosts: SimpleQueue[Host] | None) -> float:
+    def run(self, env: dict[str, str], forks: _Forks | None) -> float:
         self._go_on()
         self.started = time.monotonic()
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))  # a socket's path must be short
             self.client.update_config(on_sockets_in(folder))
-            if idle_hosts:
-                host = idle_hosts.get()
-                stack.callback(idle_hosts.put, host)
-                stack.enter_context(forking_from(host, self.client.create_kernel_manager(), env))
+            if forks:
+                host = forks.idle_hosts.get()
+                stack.callback(forks.idle_hosts.put, host)
+                stack.enter_context(forking_from(host, self.client.create_kernel_manager(), env, forks.forker))
             self.client.execute(env=env)
         return time.monotonic() - self.started
 
@@ -104,8 +111,8 @@ class _Chapter:
 
 
 @contextmanager
-def _hosts_for(jobs: int, env: dict[str, str]) -> Iterator[SimpleQueue[Host] | None]:
-    """One for each job, to fork its kernels from. With a GPU there are none, and kernels start in the usual way."""
+def _forks_for(jobs: int, env: dict[str, str]) -> Iterator[_Forks | None]:
+    """With a GPU nothing is forked, and every process starts in the usual way."""
     from aria_tiny_lab.core.devices import gpu_count
 
     if gpu_count():
@@ -115,7 +122,7 @@ def _hosts_for(jobs: int, env: dict[str, str]) -> Iterator[SimpleQueue[Host] | N
     with ExitStack() as stack:
         for _ in range(jobs):
             hosts.put(stack.enter_context(kernel_host(env)))
-        yield hosts
+        yield _Forks(hosts, stack.enter_context(host_forker(env)))
 
 
 def without_results(paths: list[Path], cache_folder: Path) -> list[Path]:
@@ -138,8 +145,8 @@ def run_chapters(paths: list[Path], cache_folder: Path, jobs: int | None = None)
     jobs = min(jobs or affordable_jobs(), len(stale))
     env = _kernel_environment(jobs)
     print(f"Running {len(stale)} of {len(paths)} chapters, {jobs} at a time.", flush=True)
-    with _hosts_for(jobs, env) as hosts, ThreadPoolExecutor(jobs) as pool:
-        runs = {pool.submit(chapter.run, env, hosts): chapter for chapter in stale}
+    with _forks_for(jobs, env) as forks, ThreadPoolExecutor(jobs) as pool:
+        runs = {pool.submit(chapter.run, env, forks): chapter for chapter in stale}
         try:
             for count, run in enumerate(as_completed(runs), 1):
                 chapter, seconds = runs[run], run.result()

@@ -17,7 +17,7 @@ from aria_tiny_lab.core.processes.ranks import reason_of
 from aria_tiny_lab.core.progress import quiet_transformers
 from aria_tiny_lab.core.traces.rows import LOGITS, POSITION, REQUEST, STEP
 from aria_tiny_lab.core.workload import Workload
-from aria_tiny_lab.course.faults.in_vllm import Edit, patched
+from aria_tiny_lab.course.faults.in_vllm import Edit, edited
 from aria_tiny_lab.tool.check.bisect import CANNOT_RUN
 from aria_tiny_lab.tool.check.check import check_in
 from aria_tiny_lab.tool.check.inputs import Inputs
@@ -96,7 +96,7 @@ class Bench:
 
     def _new_engine(self) -> VllmEngine:
         if self.edits:
-            return _OnTheCpu(choose_runtime(None, patched(self.release, self.edits, self.folder)))
+            return _OnTheCpu(edited(self.release, self.edits, self.folder))
         return _OnTheCpu(choose_runtime(self.release, None))
 
     def _settings(self, model: str, changes: dict[str, Any], **options: Any) -> Settings:

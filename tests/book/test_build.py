@@ -75,6 +75,57 @@ torch.mark = True
     assert not without_results(paths, tmp_path / "cache")
 
 
+WORKER = """
+import os, sys, tempfile
+class Worker:
+    def __init__(self, rank, rendezvous):
+        print("a line for the log")
+    def facts(self):
+        import vllm
+        return vllm.release, os.environ.get("CHOICE"), tempfile.gettempdir(), "transformers" in sys.modules
+"""
+STARTS_HOSTS = """
+import os, pathlib, sys
+from aria_tiny_lab.core.processes.ranks import Host, Interpreter, RankFailure, Remote
+
+for release, choice in (("old", "made"), ("new", None)):
+    interpreter = Interpreter(sys.executable, [os.path.abspath(release), os.getcwd(), *Interpreter.this().path])
+    with Host(["worker"], choice and {"CHOICE": choice}, interpreter=interpreter) as host:
+        with host.ranks(2, Remote("worker", "Worker")) as ranks:
+            assert ranks.call("facts") == 2 * [(release, choice, str(host.scratch), FORKED)]
+        assert host.log.read_text().count("a line for the log") == 2
+        assert host.process.poll() is None and os.getsid(host.process.pid) == host.process.pid
+    assert host.process.poll() == 0 and not host.scratch.exists()
+
+with Host() as host:
+    os.kill(host.process.pid, 9)
+    try:
+        with host.ranks(1, Remote("worker", "Worker")):
+            raise AssertionError("a dead host answered")
+    except RankFailure as error:
+        assert "host process was killed by SIGKILL" in str(error)
+    host.failed = False
+"""
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_chapters_hosts_act_alike_whether_or_not_they_are_forked(chapters, tmp_path, monkeypatch, nothing_left, gpus):
+    monkeypatch.setattr(devices, "gpu_count", lambda: gpus)
+    (tmp_path / "worker.py").write_text(WORKER)
+    for release in ("old", "new"):
+        (tmp_path / release).mkdir()
+        (tmp_path / release / "vllm.py").write_text(f"release = {release!r}")
+    paths = chapters(hosts=f"FORKED = {not gpus}" + STARTS_HOSTS)
+    run_chapters(paths, tmp_path / "cache", 1)
+    assert not without_results(paths, tmp_path / "cache")
+
+
+def test_a_host_ends_with_the_kernel_that_asked_for_it(chapters, tmp_path, nothing_left):
+    source = "from aria_tiny_lab.core.processes.ranks import Host\nimport os\nhost = Host()\nos.kill(os.getpid(), 9)"
+    with pytest.raises(SystemExit, match=r"killed\.ipynb died"):
+        run_chapters(chapters(killed=source), tmp_path / "cache", 1)
+
+
 def test_a_kernel_that_dies_is_named(chapters, tmp_path, nothing_left):
     with pytest.raises(SystemExit, match=r"killed\.ipynb died"):
         run_chapters(chapters(killed="import os; os.kill(os.getpid(), 9)"), tmp_path / "cache", 1)

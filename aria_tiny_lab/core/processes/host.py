@@ -123,7 +123,7 @@ def _relay(parent: Connection) -> None:
             parent.send((None, "stopped", None))
 
 
-def main(descriptor: str, scratch: str, *preload: str) -> None:
+def main(descriptor: str, scratch: str, *preload: str) -> NoReturn:
     parent = Connection(int(descriptor))
     os.set_inheritable(parent.fileno(), False)
     # With more ranks than cores, gloo's network thread preempts the thread whose lock it needs and then spins.

@@ -94,6 +94,29 @@ class _Pickler(pickle.Pickler):
         return (Remote("pathlib", "Path"), (str(value),)) if isinstance(value, Path) else NotImplemented
 
 
+class HostStart(NamedTuple):
+    python: str
+    env: dict[str, str]
+    scratch: Path
+    preload: Sequence[str]
+    log: Path
+
+
+def start_host(start: HostStart, descriptor: int) -> subprocess.Popen:
+    """`descriptor` is the host's end of its connection. The book's build replaces this with a quicker way."""
+    command = [start.python, "-m", "aria_tiny_lab.core.processes.host", str(descriptor), str(start.scratch)]
+    with start.log.open("wb") as log:
+        return subprocess.Popen(
+            [*command, *start.preload],
+            env=start.env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[descriptor],
+            start_new_session=True,
+        )
+
+
 class Host:
     """Our end of the host process. Its output goes to a log file, which is kept only after a failure."""
 
@@ -118,23 +141,9 @@ class Host:
         env |= {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}  # no thread pool before the fork
         env.setdefault("GOMP_SPINCOUNT", "10000")  # on a busy machine, OpenMP's long spin makes a run ten times slower
         self.connection, theirs = Pipe()
-        command = [
-            interpreter.python,
-            "-m",
-            "aria_tiny_lab.core.processes.host",
-            str(theirs.fileno()),
-            str(self.scratch),
-        ]
-        with theirs, self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [*command, *preload],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        start = HostStart(interpreter.python, env, self.scratch, preload, self.log)
+        with theirs:
+            self.process = start_host(start, theirs.fileno())
 
     def __enter__(self) -> Self:
         return self

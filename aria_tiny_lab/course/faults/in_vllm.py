@@ -13,7 +13,7 @@ from typing import Self
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.course.faults.fault import InVllm
-from aria_tiny_lab.vllm_engine.runtime import choose_runtime
+from aria_tiny_lab.vllm_engine.runtime import Runtime, choose_runtime
 
 Edit = tuple[str, str, str]  # a file under vllm/, the text that stands there once, and what replaces it
 
@@ -195,17 +195,23 @@ def _apply(edit: Edit, package: Path) -> None:
     (package / file).write_text(text.replace(old, new), "utf-8")
 
 
-def patched(version: str, edits: Iterable[Edit], folder: Path) -> Path:
-    """Returns the interpreter, for `check(python=...)`."""
-    runtime, packages = choose_runtime(version, None), folder / "packages"
-    assert runtime.folder
+def edited(version: str, edits: Iterable[Edit], folder: Path) -> Runtime:
+    """The release, with an edited copy of it in front on the path."""
+    runtime = choose_runtime(version, None)
+    assert runtime.folder and runtime.version
+    packages = folder / runtime.version  # an overlay is named for its version
     packages.mkdir(parents=True)
     for entry in [runtime.folder, *runtime.folder.parent.glob("vllm-*.dist-info")]:
         (packages / entry.name).symlink_to(entry)
     for edit in edits:
         _apply(edit, packages / "vllm")
-    python = folder / "python"
-    path = f'PYTHONPATH={shlex.quote(str(packages))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    return Runtime(runtime.python, overlay=packages)
+
+
+def patched(version: str, edits: Iterable[Edit], folder: Path) -> Path:
+    """The same as an interpreter, for `check(python=...)`."""
+    runtime, python = edited(version, edits, folder), folder / "python"
+    path = f'PYTHONPATH={shlex.quote(str(runtime.overlay))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
     python.write_text(f'#!/bin/sh\n{path} exec {shlex.quote(runtime.python or sys.executable)} "$@"\n')
     python.chmod(0o755)
     return python
