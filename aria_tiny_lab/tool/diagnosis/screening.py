@@ -56,8 +56,8 @@ def _rounded_sample(values: Tensor, rows: tuple[Tensor, ...], width: int) -> Ten
 
     def pick(tensor: Tensor | float) -> Tensor:
         """[rows, width], or [rows, 1] for what a whole row shares."""
-        tensor = torch.atleast_1d(torch.as_tensor(tensor, device=values.device))[..., :width]
-        return tensor.expand(*values.shape[:-1], -1)[rows].cpu()
+        narrowed = torch.atleast_1d(torch.as_tensor(tensor, device=values.device))[..., :width]
+        return narrowed.expand(*values.shape[:-1], -1)[rows].cpu()
 
     sample = pick(values)
     rounded = [

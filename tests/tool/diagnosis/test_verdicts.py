@@ -29,7 +29,7 @@ from aria_tiny_lab import Trace, diagnose, record
 from aria_tiny_lab.core.models.parts import Target
 from aria_tiny_lab.core.models.prompts import random_tokens
 from aria_tiny_lab.course.faults.catalogue import record_as_engine
-from aria_tiny_lab.tool.diagnosis.formats import BFLOAT16, E4M3, E5M2, FLOAT16
+from aria_tiny_lab.tool.diagnosis.formats import BFLOAT16, E4M3, E5M2, FLOAT16, FORMATS
 from aria_tiny_lab.tool.findings import Coverage, decide, doubt, logic_bug, precision_defect
 
 IDS = random_tokens(200, 2, 32)
@@ -63,6 +63,20 @@ def test_the_formats_round_as_torch_casts_do(seed, exponent):
     casts = {BFLOAT16: torch.bfloat16, FLOAT16: torch.float16, E4M3: torch.float8_e4m3fn, E5M2: torch.float8_e5m2}
     for format, dtype in casts.items():
         assert torch.equal(format.round(values), values.to(dtype).float()), format
+        assert torch.equal(format.round(values.double()), values.to(dtype).double()), format
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_every_format_passes_over_a_mask_and_leaves_its_input_alone(dtype):
+    values = torch.randn(4, 40, generator=torch.Generator().manual_seed(0)).to(dtype)
+    values[0, :2] = 0
+    masked = values.clone()
+    masked[0, :2] = torch.tensor([-torch.inf, torch.finfo(dtype).min], dtype=dtype)
+    before = values.clone()
+    for format in FORMATS:
+        expected = format.round(values)
+        expected[0, :2] = masked[0, :2]
+        assert torch.equal(format.round(masked), expected) and torch.equal(values, before), format
 
 
 @pytest.mark.parametrize("seed", range(1000, 1040))

@@ -43,6 +43,8 @@ def test_a_mistake_is_placed_and_named_among_sound_matrices(model, mistake):
     report = diagnose(model, record(candidate, IDS), quantised=True)
     assert report.verdict.is_fault
     assert (report.location, report.cause_kind) == (PLACE, mistake.cause_kind)
+    [advice] = [line for line in str(report).splitlines() if line.startswith("Next:")]
+    assert "the candidate's code" not in advice  # which computes just what its weights say
 
 
 @pytest.mark.parametrize("mistake", [q.FAULTS[0], q.FAULTS[5], q.FAULTS[6]], ids=lambda each: each.cause_kind)
