@@ -30,10 +30,15 @@ _LIBRARIES = (
     "torch._inductor.lowering",
     "transformers.generation.utils",
     "transformers.modeling_utils",
+    "transformers.models.auto.processing_auto",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+    "transformers.tokenization_mistral_common",
     "aiohttp",
+    "compressed_tensors",
     "fastapi",
     "openai",
+    "pandas",
     "xgrammar",
 )
 

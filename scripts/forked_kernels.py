@@ -21,11 +21,16 @@ from aria_tiny_lab.core.processes.rendezvous import Rendezvous
 
 _PRELOAD = (
     __name__,
+    "httpx",
     "ipykernel.kernelapp",
+    "matplotlib.backends.backend_agg",
+    "matplotlib.figure",
     "pandas",
     "transformers.generation.utils",
     "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
 )
 
 

@@ -18,7 +18,8 @@ def with_anchored_headings(page: str) -> str:
 
     Each row of the survey's look-up table becomes a heading too, so that a match leads to that row.
     """
-    soup = BeautifulSoup(page, "html.parser")
+    start, end = page.index("<article"), page.rindex("</article>") + len("</article>")
+    soup = BeautifulSoup(page[start:end], "html.parser")  # the rest is not searched, and is slow to parse
     for heading in soup.select("section[id] > :is(h2, h3, h4)"):
         heading["id"] = heading.find_parents("section")[0]["id"]
     for name in soup.select(".lab-directory tr[id] b"):
@@ -26,7 +27,7 @@ def with_anchored_headings(page: str) -> str:
         name["id"] = name.find_parents("tr")[0]["id"]
     for caption in soup.select(".lab-directory figcaption"):
         caption.decompose()  # it would be filed under the last row
-    return str(soup)
+    return page[:start] + str(soup) + page[end:]
 
 
 def build_index(site: Path) -> None:

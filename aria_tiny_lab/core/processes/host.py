@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 import psutil
 
 from aria_tiny_lab.core.errors import LabError, one_line
+from aria_tiny_lab.core.program import OBJECTS_BETWEEN_COLLECTIONS
 
 _COLLECTIVES = ("torch.distributed", "aria_tiny_lab.core.processes.small_sums")  # the modules that wait for other ranks
 
@@ -137,6 +138,7 @@ def main(descriptor: str, scratch: str, *preload: str) -> NoReturn:
         for module in preload:
             importlib.import_module(module)
         gc.freeze()  # so that a rank's collector does not copy the pages that it shares with the host
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
         _relay(parent)
     except (EOFError, ConnectionError):

@@ -30,6 +30,7 @@ _IMPORTED_AT_EVERY_START = (
     "distributed.device_communicators.cpu_communicator",
     "distributed.elastic_ep.elastic_execute",
     "entrypoints.common.cli_args",
+    "entrypoints.openai.cli_args",
     "model_executor.layers.quantization.online.base",
     "model_executor.models.llama",
     "plugins.lora_resolvers.hf_hub_resolver",
