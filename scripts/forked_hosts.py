@@ -74,10 +74,10 @@ def _run_host(caller: Connection) -> NoReturn:
         if (pid := os.fork()) == 0:
             os.setsid()
             os.chdir(folder)
-            caller.send(os.getpid())
             caller.close()
             _become_host(start, descriptor)
         os.close(descriptor)
+        caller.send(pid)
         caller.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     finally:
         os._exit(0)
