@@ -17,6 +17,7 @@ from support import ROOT
 
 pytestmark = pytest.mark.browser
 TOKEN = "only-for-this-test"
+DRAWING_SECONDS = 60
 CURRENT = ".jp-Document:not(.lm-mod-hidden):not([style*='visibility: hidden'])"
 OWN_LINKS = f"{CURRENT} .jp-RenderedMarkdown a:not(.jp-InternalAnchorLink):not([href^='https://'])"
 
@@ -99,19 +100,25 @@ def test_it_opens_on_the_contents_and_every_link_leads_to_its_page_and_section(p
     assert seen == pages - {"book/index.md"}
 
 
+def assert_comes_to_show(element, pattern):
+    """JupyterLab draws a cell's text over the frames that follow its run, so it may be empty or cut short at first."""
+    is_shown = support.eventually(lambda: re.search(pattern, element.inner_text()), DRAWING_SECONDS)
+    assert is_shown, element.inner_text()
+
+
 def test_a_mystery_is_solved_after_run_all(page):
     def answer(verdict, place):
         cell = page.locator(f"{CURRENT} .jp-CodeCell", has_text="# Your verdict")
         cell.locator(".cm-content").fill(f"# Your verdict\ncase.submit({verdict!r}, {place!r})")
         command(page, "notebook:run-cell")
-        return cell.locator(".jp-OutputArea-output").inner_text()
+        return cell.locator(".jp-OutputArea-output")
 
     show(page, "notebooks/15_mysteries.ipynb")
     page.wait_for_function("jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.status === 'idle'")
     command(page, "notebook:run-all-cells")
-    shown = page.locator(CURRENT).inner_text()
-    assert re.search(r"\d+ of 10 solved", shown) and "no longer holds" not in shown
-    place = re.search(r"starts in: (\S+)", shown)[1]
-    assert place == "model.layers.1.self_attn"
-    assert answer("Logic bug", f"{place}.v_proj").startswith("Not yet. The verdict is right, but")
-    assert answer("Logic bug", place).startswith("Right. The fault was: RoPE")
+    notebook, place = page.locator(CURRENT), "model.layers.1.self_attn"
+    assert_comes_to_show(notebook, r"\d+ of 10 solved")
+    assert_comes_to_show(notebook, rf"starts in: {re.escape(place)}\s")
+    assert "no longer holds" not in notebook.inner_text()
+    assert_comes_to_show(answer("Logic bug", f"{place}.v_proj"), r"^Not yet\. The verdict is right, but")
+    assert_comes_to_show(answer("Logic bug", place), r"^Right\. The fault was: RoPE")
