@@ -16,6 +16,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
+from aria_tiny_lab.core.processes import small_sums
 from aria_tiny_lab.core.processes.group import Group
 
 ROOT = Path(__file__).parent.parent
@@ -172,6 +173,8 @@ class Unruly:
                 return None
             if how == "sleep":
                 time.sleep(600)
+            if isinstance(how, int):
+                return self.group.all_reduce(torch.ones(how), "disputed")
         return self.group.all_reduce(torch.ones(5), "disputed").tolist()
 
 
@@ -182,6 +185,18 @@ class Summer:
     def sum(self, length, dtype):
         own = torch.arange(length).remainder(7).add(self.group.rank).to(dtype)
         return self.group.all_reduce(own, "sum").tolist()
+
+    def sum_random(self, shape, dtype):
+        """Its own tensor, and the sum."""
+        own = torch.randn(shape, generator=torch.Generator().manual_seed(self.group.rank)).mul(100).to(dtype)
+        return own, self.group.all_reduce(own, "sum")
+
+    def sum_in_pairs(self):
+        """The first rank of the second pair is not the first of all."""
+        pair, _ = torch.distributed.new_subgroups(2)
+        own = torch.tensor([10.0**self.group.rank])
+        small_sums.all_reduce(own, group=pair)
+        return own.item()
 
     def gather(self):
         whole = self.group.gather(torch.arange(2) + 2 * self.group.rank, "gather")

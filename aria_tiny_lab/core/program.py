@@ -50,4 +50,6 @@ def exit_with(run: Callable[[], int]) -> NoReturn:
     unwind_on(signal.SIGTERM, signal.SIGHUP)
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(run())
+    status = run()
+    gc.freeze()  # or Python would spend a second looking for garbage as it ends
+    sys.exit(status)

@@ -17,6 +17,7 @@ from vllm import LLM, RequestOutput, SamplingParams
 from vllm.lora.request import LoRARequest
 
 from aria_tiny_lab.core.models.checkpoint import Model
+from aria_tiny_lab.core.processes import small_sums
 from aria_tiny_lab.core.processes.engine import save_logits
 from aria_tiny_lab.core.processes.rendezvous import Rendezvous
 from aria_tiny_lab.core.reply import Reply
@@ -134,6 +135,16 @@ def _sampled(answer: RequestOutput) -> list[int]:
     return list(answer.outputs[0].token_ids)
 
 
+def _prepare_process(rendezvous: Rendezvous, environment: dict[str, str], local: bool) -> None:
+    """`local` says that every rank is on this machine."""
+    os.environ.update(environment)
+    if local:
+        os.environ[RENDEZVOUS] = str(rendezvous.folder)
+    if local and os.environ.get(SWITCH) == "1":
+        # vLLM's communicator stays its own. This changes only the call to gloo that it ends in.
+        torch.distributed.all_reduce = small_sums.all_reduce  # type: ignore[assignment]
+
+
 class Driver:
     def __init__(
         self,
@@ -144,9 +155,7 @@ class Driver:
         local: bool,
         identity: dict[str, object],
     ) -> None:
-        os.environ.update(environment)
-        if local:
-            os.environ[RENDEZVOUS] = str(rendezvous.folder)
+        _prepare_process(rendezvous, environment, local)
         if local and arguments.get("distributed_executor_backend") == "external_launcher":
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(rendezvous.size))
         self.rank, self.rendezvous, self.identity = rank, rendezvous, identity
@@ -232,9 +241,7 @@ class ServerProcess:
         path: list[str],
     ) -> None:
         sys.path += path
-        os.environ.update(environment)
-        if local:
-            os.environ[RENDEZVOUS] = str(rendezvous.folder)
+        _prepare_process(rendezvous, environment, local)
         del os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"]  # a server always has a separate engine process
         self.folder = rendezvous.folder
         self.process = multiprocessing.get_context("fork").Process(target=_serve, args=(arguments, self.folder))

@@ -39,6 +39,14 @@ def test_ranks_that_disagree_time_out_with_each_ones_last_collective(how):
             ranks.call("act", how)
 
 
+@pytest.mark.parametrize("length", [4, 6])
+def test_ranks_that_sum_unequal_sizes_get_an_error_and_no_sum(length):
+    message = f"gave {4 * length} bytes.*another gave 20.*first disagree at #2: all_reduce of 5 in disputed"
+    with Host(["support"]) as host, pytest.raises(LabError, match=message):
+        with host.ranks(2, support.Unruly, timeout=3600) as ranks:
+            ranks.call("act", length)
+
+
 def test_a_notebooks_interrupt_ends_the_ranks_while_the_kernel_lives():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -63,6 +71,20 @@ def test_every_rank_gets_the_sum_whether_it_goes_round_the_ring_or_not():
         for length in (1, SMALL, SMALL + 1):
             for dtype in (torch.float32, torch.bfloat16):
                 assert ranks.call("sum", length, dtype) == [[3 * (at % 7) + 3 for at in range(length)]] * 3
+
+
+def test_a_small_sum_is_added_in_the_order_of_the_ranks_and_leaves_no_socket_on_disk():
+    with Host(["support"]) as host, host.ranks(3, support.Summer) as ranks:
+        for shape in ((), (0,), (1, 1), (3, 5, 7), (2048,), (70_001,)):
+            for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64):
+                parts, sums = zip(*ranks.call("sum_random", shape, dtype), strict=True)
+                assert all(torch.equal(found, parts[0] + parts[1] + parts[2]) for found in sums)
+        assert not any(path.is_socket() for path in host.scratch.rglob("*"))
+
+
+def test_a_small_sum_stays_within_its_group():
+    with Host(["support"]) as host, host.ranks(4, support.Summer) as ranks:
+        assert ranks.call("sum_in_pairs") == [11, 11, 1100, 1100]
 
 
 @pytest.mark.parametrize("size", [1, 3])

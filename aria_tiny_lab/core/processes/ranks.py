@@ -254,7 +254,10 @@ class Ranks:
             wait = f"timed out after {self.rendezvous.timeout:g} s in a collective (ARIA_LAB_TIMEOUT sets this)"
             return self.host.failure(f"{who} {wait}. {self._disagreement()}")
         if isinstance(cause, Raised):
-            return self.host.failure(f"{who} failed: {cause.message}", cause.message, cause.types)
+            message = f"{who} failed: {cause.message}"
+            if cause.in_collective:
+                message += f" {self._disagreement()}"
+            return self.host.failure(message, cause.message, cause.types)
         if cause >= 0:
             return self.host.failure(f"{who} exited with status {cause}.")
         hint = " (out of memory?)" if -cause == signal.SIGKILL else ""

@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 import torch
 from vllm import _custom_ops
 
-from aria_tiny_lab.core.processes import small_sums
 from aria_tiny_lab.vllm_engine.cpu import HOPPER, NoStandIn, ledger, ops, stand_ins, wants_triton
 
 Vllm = Any  # one of vLLM's objects
@@ -256,8 +255,6 @@ def prepare_to_fork() -> None:
     # vLLM inspects each model class in a fresh process, to keep CUDA out of this one. A CPU can save those 10 s.
     _module("model_executor.models.registry")._run_in_subprocess = lambda inspect: inspect()
     install()
-    # vLLM's communicator stays its own. This changes only the call to gloo that it ends in.
-    torch.distributed.all_reduce = small_sums.all_reduce  # type: ignore[assignment]
     importlib.import_module(f"{__package__}.worker")
     for name in _IMPORTED_AT_EVERY_START:
         with suppress(ModuleNotFoundError):

@@ -4,16 +4,30 @@ Each has the arguments of the function that launches the kernel. A call that use
 KV caches are [blocks, block_size, kv_heads, head_dim]; queries, keys and values are [tokens, heads, head_dim].
 """
 
+from functools import lru_cache
 from itertools import groupby, pairwise
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from aria_tiny_lab.vllm_engine.cpu.quantised_ops import scaled_for_experts
 
+# Every layer of a step works out the same indices from the same numbers, so the last few answers are kept.
+_REMEMBERED = 8
+
 
 class NeedsTheKernel(Exception):
     """Raised before anything is written."""
+
+
+@lru_cache(_REMEMBERED)
+def _places_to_write(slot_mapping: tuple[int, ...], block_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens that have a slot, each one's block, and its place in that block."""
+    slots = torch.tensor(slot_mapping, dtype=torch.long)
+    used = (slots >= 0).nonzero()[:, 0]
+    return used, slots[used] // block_size, slots[used] % block_size
 
 
 def write_kv(
@@ -28,10 +42,9 @@ def write_kv(
 ) -> None:
     if kv_cache_dtype != "auto" or key_cache.dim() != 4:
         raise NeedsTheKernel
-    used = (slot_mapping >= 0).nonzero()[:, 0]
-    block, offset = slot_mapping[used] // key_cache.shape[1], slot_mapping[used] % key_cache.shape[1]
-    key_cache[block, offset] = key[used]
-    value_cache[block, offset] = value[used]
+    used, block, offset = _places_to_write(tuple(slot_mapping.tolist()), key_cache.shape[1])
+    key_cache.index_put_((block, offset), key.index_select(0, used))
+    value_cache.index_put_((block, offset), value.index_select(0, used))
 
 
 # They choose how the kernel divides its work, or scale a quantised cache.
@@ -39,6 +52,41 @@ ATTENTION_IGNORES = (
     *("max_seqlen_q", "max_seqlen_k", "seq_threshold_3D", "num_par_softmax_segments"),
     *("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum", "k_descale", "v_descale", "q_descale"),
 )
+
+
+class _Span(NamedTuple):
+    """The last positions of some requests: as many as any of their queries can see."""
+
+    blocks: Tensor  # of the cache, which hold those positions
+    places: Tensor  # of each request's positions, among the slots of those blocks
+    hidden: Tensor  # [requests, 1, queries, span]: the keys that a query may not see
+
+    def read(self, cache: Tensor) -> Tensor:
+        """[requests, kv_heads, span, head_dim], in float32."""
+        slots = cache.index_select(0, self.blocks).flatten(0, 1)
+        by_request = self.hidden.shape[0], -1, *cache.shape[2:]
+        return slots.index_select(0, self.places).view(by_request).transpose(1, 2).float()
+
+
+def _distances(count: int, span: int) -> Tensor:
+    """[queries, span]: how far back each key is."""
+    return torch.arange(span - count, span)[:, None] - torch.arange(span)
+
+
+@lru_cache(_REMEMBERED)
+def _span_of(
+    count: int, lengths: tuple[int, ...], block_table: tuple[tuple[int, ...], ...], block_size: int, window: int
+) -> _Span:
+    """For requests that each have `count` queries. A negative window is no window."""
+    span = max(lengths) if window < 0 else min(max(lengths), count + window)  # blocks before a window may be gone
+    positions = torch.tensor(lengths)[:, None] + torch.arange(-span, 0)  # a shorter request starts below 0
+    held = positions.clamp_min(0)
+    blocks, which = torch.tensor(block_table).gather(1, held // block_size).unique(return_inverse=True)
+    back = _distances(count, span)
+    hidden = (back < 0) | (positions < 0)[:, None, None]
+    if window >= 0:
+        hidden |= back > window
+    return _Span(blocks, (which * block_size + held % block_size).flatten(), hidden)
 
 
 def attention(
@@ -59,35 +107,32 @@ def attention(
     """Paged attention, in float32 inside as fused kernels are."""
     if causal is not True or k.dtype != q.dtype:
         raise NeedsTheKernel
-    starts, (block_size, kv_heads) = cu_seqlens_q.tolist(), k.shape[1:3]
-    counts = [stop - start for start, stop in pairwise(starts[: len(seqused_k) + 1])]
+    starts, heads, (block_size, kv_heads) = cu_seqlens_q.tolist(), q.shape[1], k.shape[1:3]
+    lengths, tables = tuple(seqused_k.tolist()), tuple(map(tuple, block_table.tolist()))
+    counts = [stop - start for start, stop in pairwise(starts[: len(lengths) + 1])]
     requests = slice(0, 0)
     for count, run in groupby(counts):  # neighbours with as many queries, as in decoding, are taken together
         requests = slice(requests.stop, requests.stop + len(list(run)))
         if not count:
             continue
-        rows, lengths = slice(starts[requests.start], starts[requests.stop]), seqused_k[requests, None]
-        span = int(lengths.max())  # of the keys that some query sees. Blocks before a window may be gone
-        span = span if window_size[0] < 0 else min(span, count + window_size[0])
-        positions = lengths + torch.arange(-span, 0)  # [requests, span]; a shorter request starts below 0
-        held = positions.clamp_min(0)
-        slots = block_table[requests].gather(1, held // block_size).long(), held % block_size
-        keys, values = (cache[slots].transpose(1, 2).float() for cache in (k, v))  # [requests, kv_heads, span, width]
-        queries = q[rows].unflatten(0, (-1, count)).transpose(1, 2).float()  # [requests, heads, count, width]
-        by_kv_head = (len(queries), kv_heads, queries.shape[1] // kv_heads * count, -1)
-        scores = (queries.reshape(by_kv_head) @ keys.mT).view(*queries.shape[:3], span) * softmax_scale
-        back = torch.arange(span - count, span)[:, None] - torch.arange(span)  # how far back each key is
+        rows = slice(starts[requests.start], starts[requests.stop])
+        seen = _span_of(count, lengths[requests], tables[requests], block_size, window_size[0])
+        size, _, _, span = seen.hidden.shape
+        by_head, by_kv_head = (size, heads, count, -1), (size, kv_heads, heads // kv_heads * count, -1)
+        queries = q[rows].view(size, count, heads, -1).transpose(1, 2).float()
+        scores = (queries.reshape(by_kv_head) @ seen.read(k).mT).view(by_head) * softmax_scale
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         if alibi_slopes is not None:
-            scores -= alibi_slopes[:, None, None] * back
-        scores.masked_fill_((back < 0) | (positions < 0)[:, None, None], -torch.inf)
-        if window_size[0] >= 0:
-            scores.masked_fill_(back > window_size[0], -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks.float()[:, None, None].expand(len(scores), -1, count, 1)], -1)
-        mixed = scores.softmax(-1)[..., :span].reshape(by_kv_head) @ values
-        out[rows] = mixed.view(*queries.shape[:3], -1).transpose(1, 2).flatten(0, 1)
+            scores -= alibi_slopes[:, None, None] * _distances(count, span)
+        scores.masked_fill_(seen.hidden, -torch.inf)
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            with_sinks = torch.cat([scores, sinks.float()[:, None, None].expand(size, -1, count, 1)], -1)
+            weights = with_sinks.softmax(-1)[..., :span]
+        mixed = weights.reshape(by_kv_head) @ seen.read(v)
+        out[rows] = mixed.view(by_head).transpose(1, 2).flatten(0, 1)
 
 
 # The first chooses the output's dtype, which C has too. The others say what the scales' shapes do.
@@ -99,11 +144,15 @@ EXPERTS_IGNORE = (
 
 def pairs_and_experts(
     sorted_token_ids: Tensor, expert_ids: Tensor, padded_count: Tensor, block_size: int, count: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[list[int], list[int]]:
     """The (token, choice) pairs that vLLM has sorted into blocks, without the padding, and each one's expert."""
-    pairs = sorted_token_ids[: int(padded_count)].long()
-    places = (pairs < count).nonzero()[:, 0]
-    return pairs[places], expert_ids[places // block_size]
+    padded, owners = sorted_token_ids.tolist(), expert_ids.tolist()
+    places = [place for place in range(int(padded_count)) if padded[place] < count]
+    return [padded[place] for place in places], [owners[place // block_size] for place in places]
+
+
+def _indices(numbers: list[int]) -> Tensor:
+    return torch.from_numpy(np.array(numbers, np.int64))  # several times quicker than torch.tensor
 
 
 def expert_products(
@@ -128,27 +177,29 @@ def expert_products(
         raise NeedsTheKernel
     if B_scale is not None:
         A, B = scaled_for_experts(A, B, A_scale, B_scale, block_shape)
-    out, count = C.view(-1, C.shape[-1]), len(A) * top_k
+    out, count = C.view(-1, C.shape[-1]), A.shape[0] * top_k
     if sorted_token_ids is None:  # a block for each pair
-        pairs, experts = torch.arange(count), expert_ids.flatten()[:count]
+        pairs, experts = list(range(count)), expert_ids.flatten().tolist()[:count]
     else:
         blocks = sorted_token_ids, expert_ids, num_tokens_post_padded
         pairs, experts = pairs_and_experts(*blocks, config["BLOCK_SIZE_M"], count)
-    inputs = A.index_select(0, pairs // top_k).float()
+    inputs = A.index_select(0, _indices([pair // top_k for pair in pairs])).float()
     products = torch.empty(len(pairs), out.shape[1], dtype=torch.float32)
-    runs = [(expert, len(list(run))) for expert, run in groupby(experts.tolist())]
+    runs = [(expert, len(list(run))) for expert, run in groupby(experts)]
     sizes = [size for _, size in runs]
     matrices = B.data.mT  # a plain tensor: vLLM's parameters pass every operation through Python
-    for (expert, _), rows, result in zip(runs, inputs.split(sizes), products.split(sizes), strict=True):
+    parts = zip(runs, inputs.split_with_sizes(sizes), products.split_with_sizes(sizes), strict=True)
+    for (expert, _), rows, result in parts:
         if expert < 0:
             result.zero_()
             continue
         torch.mm(rows, matrices[expert].float(), out=result)
         if B_bias is not None:
             result += B_bias[expert]
+    order = _indices(pairs)
     if mul_routed_weight:
-        products *= topk_weights.flatten().index_select(0, pairs)[:, None]
-    out.index_copy_(0, pairs, products.to(out.dtype))
+        products *= topk_weights.reshape(-1, 1).index_select(0, order)
+    out.index_copy_(0, order, products.to(out.dtype))
 
 
 def lora_shrink(
@@ -214,7 +265,7 @@ def expert_adapters(
             experts = expert_ids[pairs]
         else:
             blocks = sorted_token_ids[adapter], expert_ids[adapter], num_tokens_post_padded[adapter]
-            pairs, experts = pairs_and_experts(*blocks, shrink_block_size_m, count)
+            pairs, experts = map(_indices, pairs_and_experts(*blocks, shrink_block_size_m, count))
         pairs, experts = pairs[experts >= 0], experts[experts >= 0]
         inputs = qcurr_hidden_states[pairs if mul_routed_weight else pairs // top_k_num, :, None].float()
         slices = []
