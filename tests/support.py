@@ -194,7 +194,7 @@ class Summer:
     def sum_in_pairs(self):
         """The first rank of the second pair is not the first of all."""
         pair, _ = torch.distributed.new_subgroups(2)
-        own = torch.tensor([10.0**self.group.rank])
+        own = torch.tensor([[0, 10.0**self.group.rank]])[:, 1]  # with an offset and a stride, and yet contiguous
         small_sums.all_reduce(own, group=pair)
         return own.item()
 

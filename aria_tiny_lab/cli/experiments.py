@@ -15,13 +15,12 @@ from aria_tiny_lab.core.errors import LabError, printable
 from aria_tiny_lab.core.models.checkpoint import Checkpoint, resolve
 from aria_tiny_lab.core.models.texts import PROMPTS
 from aria_tiny_lab.core.versions import provenance
+from aria_tiny_lab.incidents import aria, rms_norm  # their figures import matplotlib only when they are drawn
 from aria_tiny_lab.incidents.aria.engine import LabEngine
 from aria_tiny_lab.incidents.aria.experiment import divisible, sweep as sweep_sizes
-from aria_tiny_lab.incidents.aria.figure import coherence_figure
 from aria_tiny_lab.incidents.aria.fix import set_fixed
 from aria_tiny_lab.incidents.aria.model import tiny_aria
 from aria_tiny_lab.incidents.rms_norm import experiment as drifting
-from aria_tiny_lab.incidents.rms_norm.figure import drift_figure
 from aria_tiny_lab.incidents.rms_norm.model import tiny_mixtral
 from aria_tiny_lab.vllm_engine.engine import VllmEngine
 
@@ -70,7 +69,7 @@ def sweep(options: Namespace) -> Result:
         *facts["notes"],
     ]
     data = {"rows": table.to_dict("records")} | {str(key): value for key, value in facts.items()}
-    return Result(lines, data, lambda: coherence_figure(table), tables={"rows": table})
+    return Result(lines, data, lambda: aria.coherence_figure(table), tables={"rows": table})
 
 
 def drift(options: Namespace) -> Result:
@@ -94,7 +93,7 @@ def drift(options: Namespace) -> Result:
         lines.append(f"{data['published_cells']} of these 20 cells equal those published in vllm#36101.")
     lines += ["", "The whole model, on random tokens:", *_columns(whole, formats | {"out_relative_median": "{:.2%}"})]
     tables = {"rows": chain, "model_rows": whole, "all_seeds": table}
-    return Result(lines, data, lambda: drift_figure(table), tables=tables)
+    return Result(lines, data, lambda: rms_norm.drift_figure(table), tables=tables)
 
 
 def serve(options: Namespace) -> NoReturn:

@@ -86,6 +86,22 @@ def test_attention_follows_its_definition(names):
     torch.testing.assert_close(output, torch.cat([by_definition(*request, **options) for request in requests]))
 
 
+def test_remembered_indices_follow_the_numbers_in_buffers_that_are_used_again():
+    """vLLM keeps one tensor for each of these, and writes every step's numbers into it."""
+    caches = torch.full((2, 7, BLOCK, KV_HEADS, WIDTH), torch.nan)
+    table, length, slot = torch.zeros(1, 3, dtype=torch.int32), torch.zeros(1, dtype=torch.int32), torch.tensor([0])
+    for request, options in ((0, {}), (1, {}), (1, {"window_size": (2, 0)})):
+        table[0] = TABLE[request]
+        q, (k, v) = torch.randn(6, HEADS, WIDTH), torch.randn(2, 6, KV_HEADS, WIDTH)
+        output = torch.empty_like(q)
+        for at in range(len(q)):
+            new = slice(at, at + 1)
+            length[0], slot[0] = at + 1, slots_of(request, [at])[0]
+            stand_ins.write_kv(k[new], v[new], *caches, slot)
+            stand_ins.attention(q[new], *caches, output[new], torch.arange(2), length, SCALE, True, table, **options)
+        torch.testing.assert_close(output, by_definition(q, k, v, **options))
+
+
 @pytest.mark.parametrize("causal", [False, torch.tensor([True, False])])
 def test_attention_leaves_other_masks_to_the_kernel(causal):
     with pytest.raises(stand_ins.NeedsTheKernel):

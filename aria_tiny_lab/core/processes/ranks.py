@@ -132,8 +132,8 @@ class Host:
         logs = cache_dir("logs")
         for old in sorted(logs.glob("*.log"))[:-_LOGS_KEPT]:
             old.unlink(missing_ok=True)
-        # vLLM puts Unix sockets here, and their paths must be short.
-        short = len(tempfile.gettempdir()) < 45 or not os.access("/tmp", os.W_OK)
+        # The ranks put Unix sockets here, and their paths must be short.
+        short = len(tempfile.gettempdirb()) < 45 or not os.access("/tmp", os.W_OK)
         self.scratch = Path(tempfile.mkdtemp(prefix="aria-lab-", dir=None if short else "/tmp"))
         self.log, self.failed = logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{self.scratch.name}.log", False
         env |= {"TMPDIR": str(self.scratch)} | interpreter.environment

@@ -23,8 +23,9 @@ _gloos_own = dist.all_reduce
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
-    """The tensor's own memory, and not a copy."""
-    return tensor.detach().view(-1).view(torch.uint8).numpy().data
+    """A contiguous tensor's own memory, and not a copy."""
+    flat = tensor.detach().as_strided([tensor.numel()], [1])  # `view` would keep the stride of a single value
+    return flat.view(torch.uint8).numpy().data
 
 
 class Link:

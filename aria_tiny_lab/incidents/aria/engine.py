@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from aria_tiny_lab.core.errors import LabError
 from aria_tiny_lab.core.models.checkpoint import Checkpoint
-from aria_tiny_lab.core.processes import capacity, early_hosts
+from aria_tiny_lab.core.processes import capacity
 from aria_tiny_lab.core.processes.engine import Engine, LiveEngine, RunConfig, save_logits
 from aria_tiny_lab.core.processes.group import Group
 from aria_tiny_lab.core.processes.ranks import Host, Ranks
@@ -127,7 +127,7 @@ class LabEngine(Engine[LiveEngine]):
 
     def _new_host(self, device: str, environment: dict[str, str]) -> Host:
         self.kernels["torch"] = "real"
-        return early_hosts.take(__name__) or Host([__name__], environment)
+        return Host([__name__], environment)
 
     def _start_ranks(self, host: Host, config: RunConfig) -> AbstractContextManager[Ranks]:
         checkpoint, text = config.checkpoint, config.checkpoint.text_config
