@@ -118,7 +118,8 @@ def test_a_mystery_is_solved_after_run_all(page):
     command(page, "notebook:run-all-cells")
     notebook, place = page.locator(CURRENT), "model.layers.1.self_attn"
     assert_comes_to_show(notebook, r"\d+ of 10 solved")
-    assert_comes_to_show(notebook, rf"starts in: {re.escape(place)}\s")
+    assert_comes_to_show(notebook, r"starts in: \S+\s")
+    assert re.search(r"starts in: (\S+)", notebook.inner_text())[1] == place
     assert "no longer holds" not in notebook.inner_text()
     assert_comes_to_show(answer("Logic bug", f"{place}.v_proj"), r"^Not yet\. The verdict is right, but")
     assert_comes_to_show(answer("Logic bug", place), r"^Right\. The fault was: RoPE")
